@@ -1,0 +1,5 @@
+import sys
+
+from jitkv.cli import main
+
+sys.exit(main())
