@@ -1,0 +1,36 @@
+"""Each op in plain torch: what the kernels must compute, written to be read.
+
+The functions take the ops' arguments and work in place on any strided view, on any device. They
+share no code with the planners, sync freely and validate little.
+"""
+
+from .attention import (
+    decode,
+    decode_float64,
+    decode_into,
+    decode_mla,
+    decode_mla_float64,
+    decode_mla_into,
+)
+from .formats import computed_scale, dequantize, quantize
+from .tables import compute_slots, gather
+from .transfers import copy_pages
+from .writes import rotary_write, write, write_quantized
+
+__all__ = [
+    "compute_slots",
+    "computed_scale",
+    "copy_pages",
+    "decode",
+    "decode_float64",
+    "decode_into",
+    "decode_mla",
+    "decode_mla_float64",
+    "decode_mla_into",
+    "dequantize",
+    "gather",
+    "quantize",
+    "rotary_write",
+    "write",
+    "write_quantized",
+]

@@ -1,0 +1,131 @@
+"""Any layout as rows that are found by page and offset."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .formats import DS_MLA, LARGEST, bits, dequantize, quantize, unpack_ds_mla
+
+CacheDtype = str | torch.dtype | None
+
+
+def arrange(tensor: Tensor, layout: str, order: str) -> Tensor:
+    """A view with one axis per letter of `order`; those that `layout` lacks have size 1."""
+    letters = {"NHD": "BNHD", "HND": "BHND"}.get(layout, layout).replace("(2D)", "D")
+    if len(letters) != tensor.dim():
+        raise ValueError(f"layout {layout!r} does not fit shape {list(tensor.shape)}")
+    for letter in order:
+        if letter not in letters:
+            tensor, letters = tensor.unsqueeze(-1), letters + letter
+    return tensor.permute([letters.index(letter) for letter in order])
+
+
+def require_below(index: Tensor, limit: int, what: str) -> None:
+    wrong = index[(index < 0) | (index >= limit)]
+    if len(wrong):
+        raise IndexError(f"{what} {int(wrong[0])} is outside [0, {limit})")
+
+
+@dataclass
+class Pages:
+    """K or V of one layer."""
+
+    data: Tensor  # [B, N, n, H, D, d]
+    scale: Tensor | None  # [B or 1, N or 1, H or 1]
+    ds_mla: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def size(self) -> int:
+        return self.data.shape[1] * self.data.shape[2]
+
+    @property
+    def heads(self) -> int:
+        return self.data.shape[3]
+
+    @property
+    def width(self) -> int:
+        return self.data.shape[4] * self.data.shape[5]
+
+    def _index(self, page: Tensor, offset: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        require_below(page, self.count, "page")
+        inner = self.data.shape[2]
+        return page, offset // inner, offset % inner
+
+    def load(self, page: Tensor, offset: Tensor) -> Tensor:
+        """`[tokens, heads, width]`, as stored."""
+        return bits(self.data)[self._index(page, offset)].flatten(-2).view(self.data.dtype)
+
+    def store(self, page: Tensor, offset: Tensor, rows: Tensor) -> None:
+        """The reverse of `load`. Rows narrower than the cache's leave its tail alone."""
+        split = bits(rows).unflatten(-1, (-1, self.data.shape[5]))
+        bits(self.data)[..., : split.shape[-2], :][self._index(page, offset)] = split
+
+    def scales(self, page: Tensor, offset: Tensor) -> Tensor | None:
+        """`[tokens, heads, 1]`, whatever the kind."""
+        if self.scale is None:
+            return None
+        return self.scale.expand(self.count, self.size, self.heads)[page, offset, :, None]
+
+    def read(self, page: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+        """The tokens' values in `dtype`."""
+        rows = self.load(page, offset)
+        if self.ds_mla:
+            return unpack_ds_mla(rows).to(dtype)
+        if rows.dtype == dtype or dtype == torch.uint8:
+            return rows.view(dtype)
+        return dequantize(rows, self.scales(page, offset)).to(dtype)
+
+    def write(self, page: Tensor, offset: Tensor, rows: Tensor) -> None:
+        """Store values in the cache's format, with the scales as they are."""
+        dtype = self.data.dtype
+        if dtype not in LARGEST:
+            rows = rows.to(dtype)
+        elif rows.itemsize > 1:
+            rows = quantize(rows, dtype, self.scales(page, offset))
+        self.store(page, offset, rows)
+
+
+def _layer_scale(scale: Tensor | None, layer: int) -> Tensor | None:
+    if scale is None:
+        return None
+    if scale.dim() == 4:
+        return scale[layer if scale.numel() > 1 else 0]
+    return scale if scale.dim() == 3 else scale.reshape(1, 1, -1)
+
+
+def open_cache(
+    caches: tuple[Tensor, Tensor | None],
+    scales: tuple[Tensor | None, Tensor | None],
+    layout: str,
+    layer: int,
+    cache_dtype: CacheDtype,
+    key_width: int,
+) -> list[Pages]:
+    """The pages of K, then those of V if there are any. A packed MLA row counts as K alone."""
+    ds_mla = cache_dtype == DS_MLA
+    layouts = layout.split(",") if "," in layout else [layout, layout]
+    sides = []
+    for side, (tensor, letters, scale) in enumerate(zip(caches, layouts, scales, strict=True)):
+        if tensor is None:
+            if "2" not in letters or ds_mla:
+                break
+            tensor = caches[0]
+        if cache_dtype is not None and not ds_mla:
+            tensor = tensor.view(getattr(torch, str(cache_dtype).removeprefix("torch.")))
+        data = arrange(tensor, letters, "L2BNnHDd")[layer if "L" in letters else 0]
+        data = data[side if len(data) == 2 else 0]
+        if "(2D)" in letters and not ds_mla:
+            split = key_width // data.shape[5]
+            data = data[..., split:, :] if side else data[..., :split, :]
+        sides.append(Pages(data, _layer_scale(scale, layer), ds_mla))
+    return sides
+
+
+def with_heads(rows: Tensor) -> Tensor:
+    """`[tokens, D]` is one head."""
+    return rows[:, None] if rows.dim() == 2 else rows
