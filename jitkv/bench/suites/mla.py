@@ -1,0 +1,96 @@
+"""Writes and gathers of MLA rows (512 + 64): in bf16, in fp8 and as DeepSeek's 656 bytes."""
+
+import functools
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from jitkv.bench import Call, Case, peers
+from jitkv.bench.batches import DENSE_COPY, dense_copy, layer_count, token_counts
+from jitkv.bench.case import Contender, count
+
+PAGE_SIZE, LATENT_SIZE, ROW_SIZE = 64, 512, 576
+# By vLLM's name for the format: our `cache_dtype`, and the bytes in a row.
+FORMATS = {
+    "auto": (None, 2 * ROW_SIZE),
+    "fp8": ("float8_e4m3fn", ROW_SIZE),
+    "fp8_ds_mla": ("fp8_ds_mla", 656),
+}
+
+
+@functools.cache
+def _indices(tokens: int, pages: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Scattered slots, and the table and row bounds of one request."""
+    slots = torch.randperm(pages * PAGE_SIZE - 1)[:tokens] + 1  # SGLang skips slot 0.
+    table = torch.randperm(pages, dtype=torch.int32)[None]
+    starts = torch.tensor([0, tokens], dtype=torch.int32)
+    return slots.to(device), table.to(device), starts.to(device)
+
+
+class Layer:
+    def __init__(self, tokens: int, kind: str, device: torch.device) -> None:
+        self.kind = kind
+        self.cache_dtype, row_bytes = FORMATS[kind]
+        pages = 2 * tokens // PAGE_SIZE + 64
+        self.rows = torch.randn(tokens, ROW_SIZE, dtype=torch.bfloat16, device=device)
+        self.parts = self.rows.split(LATENT_SIZE, dim=1)
+        # Bytes under 64 are finite in every format, scales included.
+        cache = torch.randint(64, (pages, PAGE_SIZE, row_bytes), dtype=torch.uint8, device=device)
+        self.cache = cache.view(torch.bfloat16) if kind == "auto" else cache
+        self.slots, self.table, self.starts = _indices(tokens, pages, device)
+        self.one = torch.ones(1, device=device)
+        self.scale = self.one if kind == "fp8" else None
+
+
+def _jitkv_write(layer: Layer) -> Call:
+    arguments = *layer.parts, layer.cache, None, layer.slots, "BN(2D)", 0, layer.cache_dtype
+    return partial(torch.ops.jitkv.write, *arguments, layer.scale, layer.scale)
+
+
+def _vllm_write(layer: Layer) -> Call:
+    write = peers.vllm().concat_and_cache_mla
+    return partial(write, *layer.parts, layer.cache, layer.slots, layer.kind, layer.one)
+
+
+def _sglang_write(layer: Layer) -> Call:
+    write = peers.sglang("set_mla_kv_buffer").set_mla_kv_buffer
+    return partial(write, layer.cache.view(-1, ROW_SIZE), layer.slots, *layer.parts)
+
+
+def _jitkv_gather(layer: Layer) -> Call:
+    arguments = layer.cache, None, layer.table, layer.starts, layer.rows, None, "BND"
+    return partial(torch.ops.jitkv.gather, *arguments, 0, layer.cache_dtype, 1, 0, layer.scale)
+
+
+def _vllm_gather(layer: Layer) -> Call:
+    ops, tensors = peers.vllm(), (layer.cache, layer.rows, layer.table)
+    if layer.kind == "auto":
+        return partial(ops.cp_gather_cache, *tensors, layer.starts, 1, None)
+    if layer.kind == "fp8_ds_mla":
+        return partial(ops.cp_gather_and_upconvert_fp8_kv_cache, *tensors, layer.starts[:1], 1)
+    requests = torch.zeros_like(layer.slots, dtype=torch.int32)
+    rest = layer.starts, requests, len(requests), "fp8", layer.one, None
+    return partial(ops.gather_and_maybe_dequant_cache, *tensors, *rest)
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    jobs: dict[str, dict[str, Contender]] = {
+        "write": {"jitkv": _jitkv_write, "vllm": _vllm_write},
+        "gather": {"jitkv": _jitkv_gather, "vllm": _vllm_gather},
+    }
+    for job, contenders in jobs.items():
+        for kind, (_, row_bytes) in FORMATS.items():
+            sglang = {"sglang": _sglang_write} if (job, kind) == ("write", "auto") else {}
+            for tokens in token_counts(device):
+                nbytes = tokens * (2 * ROW_SIZE + row_bytes)
+                yield Case(
+                    group=f"{job} {'bf16' if kind == 'auto' else kind}",
+                    size=count(tokens, "token"),
+                    setup=partial(Layer, tokens, kind, device),
+                    contenders={**contenders, **sglang, DENSE_COPY: dense_copy(nbytes, device)},
+                    layers=layer_count(nbytes, device),
+                    nbytes=nbytes,
+                    ceiling=DENSE_COPY,
+                )

@@ -1,0 +1,43 @@
+"""Draw a chart from the JSON that `jitkv bench` saved."""
+
+import argparse
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, help="the file from `jitkv bench --json`")
+    parser.add_argument("image", type=Path, help="the file to write: .png, .svg or .pdf")
+    parser.add_argument(
+        "--cases",
+        type=re.compile,
+        default="",
+        metavar="REGEX",
+        help='draw only the rows whose "suite: case, method" matches',
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if importlib.util.find_spec("matplotlib") is None:
+        print("jitkv chart needs matplotlib: pip install 'jitkv[chart]'", file=sys.stderr)
+        return 2
+    from jitkv.bench import chart
+    from jitkv.bench.results import Results
+
+    try:
+        results = Results.load(args.results)
+        rows = [
+            row
+            for row in results.rows
+            if "jitkv" in row.microseconds
+            and args.cases.search(f"{row.suite}: {row.group}, {row.size}, {row.method}")
+        ]
+        if not rows:
+            raise ValueError(f"no row with a time for jitkv matches {args.cases.pattern!r}")
+        chart.draw(rows, results.machine, args.image)
+    except (OSError, ValueError) as error:
+        print(f"jitkv chart: {error}", file=sys.stderr)
+        return 2
+    return 0
