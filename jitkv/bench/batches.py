@@ -86,12 +86,13 @@ def _caches(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor | None]:
         sizes = shape.pages, heads, PAGE_SIZE, 2 * HEAD_SIZE
         return torch.empty(sizes, dtype=shape.dtype, device=device), None
     packed_key = heads, HEAD_SIZE // x, PAGE_SIZE, x
-    key_page, value_page = {
+    pages: dict[str, list[tuple[int, ...]]] = {
         "NHD": [(PAGE_SIZE, heads, HEAD_SIZE)] * 2,
         "HND": [(heads, PAGE_SIZE, HEAD_SIZE)] * 2,
         X_PACKED: [packed_key, (heads, HEAD_SIZE, PAGE_SIZE)],
         SHUFFLED_V: [packed_key, (heads, PAGE_SIZE // x, HEAD_SIZE, x)],
-    }[shape.layout]
+    }
+    key_page, value_page = pages[shape.layout]
     pool = torch.empty(2, shape.pages, math.prod(key_page), dtype=shape.dtype, device=device)
     return pool[0].view(-1, *key_page), pool[1].view(-1, *value_page)
 

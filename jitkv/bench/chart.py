@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from jitkv.bench.results import Row, is_ours
 
 _PANELS_PER_LINE = 3
-_Colour = str | tuple[float, ...]
+_Colour = str | tuple[float, float, float, float]
 
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:

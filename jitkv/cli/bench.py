@@ -3,7 +3,6 @@
 import argparse
 import re
 import runpy
-import sys
 from pathlib import Path
 
 import torch
@@ -45,15 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Returns 1 if jitkv failed in any case. A peer's failure is only reported."""
-    try:
-        device = _device(args.device)
-        chosen = _choose(args, device)
-        results = Results(describe_machine(device))
-        if args.json and not (args.list or args.build_only):
-            results.save(args.json)
-    except (OSError, ValueError) as error:
-        print(f"jitkv bench: {error}", file=sys.stderr)
-        return 2
+    device = _device(args.device)
+    chosen = _choose(args, device)
     if args.list:
         for suite, cases in chosen.items():
             for case in cases:
@@ -63,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         if args.build_only:
             failed = _build(chosen, device)
         else:
-            failed = _measure(chosen, device, results, args.json)
+            failed = _measure(chosen, device, args.json)
     return int(any(map(is_ours, failed)))
 
 
@@ -130,9 +122,10 @@ def _build(chosen: dict[str, list[Case]], device: torch.device) -> set[str]:
     return failed
 
 
-def _measure(
-    chosen: dict[str, list[Case]], device: torch.device, results: Results, path: Path | None
-) -> set[str]:
+def _measure(chosen: dict[str, list[Case]], device: torch.device, path: Path | None) -> set[str]:
+    results = Results(describe_machine(device))
+    if path:
+        results.save(path)  # A bad path fails before the run, not after.
     print(results.machine)
     for suite, cases in chosen.items():
         table = Table(suite, cases)

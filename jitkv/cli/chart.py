@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import re
-import sys
 from pathlib import Path
 
 
@@ -21,23 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("matplotlib") is None:
-        print("jitkv chart needs matplotlib: pip install 'jitkv[chart]'", file=sys.stderr)
-        return 2
+        raise ImportError("matplotlib is missing: pip install 'jitkv[chart]'")
     from jitkv.bench import chart
     from jitkv.bench.results import Results
 
-    try:
-        results = Results.load(args.results)
-        rows = [
-            row
-            for row in results.rows
-            if "jitkv" in row.microseconds
-            and args.cases.search(f"{row.suite}: {row.group}, {row.size}, {row.method}")
-        ]
-        if not rows:
-            raise ValueError(f"no row with a time for jitkv matches {args.cases.pattern!r}")
-        chart.draw(rows, results.machine, args.image)
-    except (OSError, ValueError) as error:
-        print(f"jitkv chart: {error}", file=sys.stderr)
-        return 2
+    results = Results.load(args.results)
+    rows = [
+        row
+        for row in results.rows
+        if "jitkv" in row.microseconds
+        and args.cases.search(f"{row.suite}: {row.group}, {row.size}, {row.method}")
+    ]
+    if not rows:
+        raise ValueError(f"no row with a time for jitkv matches {args.cases.pattern!r}")
+    chart.draw(rows, results.machine, args.image)
     return 0

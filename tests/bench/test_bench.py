@@ -1,6 +1,5 @@
 """The bench's machinery, on a suite of its own. Nothing here asserts a speed."""
 
-import argparse
 import json
 
 import pytest
@@ -8,15 +7,13 @@ import torch
 
 from jitkv.bench import SELF_TIMED, Case, runner, suites
 from jitkv.bench.results import Results
-from jitkv.cli import bench, chart
+from jitkv.cli import main
 
 CPU = torch.device("cpu")
 
 
 def run(command, *arguments):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args([str(argument) for argument in arguments]))
+    return main([command, *map(str, arguments)])
 
 
 def takes(microseconds):
@@ -42,7 +39,7 @@ def toy(size="small", group="job", **contenders):
 
 def test_table_and_json_compare_with_the_fastest_peer_and_the_ceiling(use_cases, tmp_path, capsys):
     use_cases(toy(jitkv=takes(4.0), slow=takes(40.0), fast=takes(6.0), copy=takes(3.0), bad=broken))
-    assert run(bench, "--device", "cpu", "--json", tmp_path / "r.json") == 0
+    assert run("bench", "--device", "cpu", "--json", tmp_path / "r.json") == 0
     *_, line, error = capsys.readouterr().out.splitlines()
     assert line.split()[-8:] == ["4.00", "40.00", "6.00", "3.00", "failed", "2.0", "1.50x", "75%"]
     assert error == "  ! bad: RuntimeError: no such kernel"
@@ -53,7 +50,7 @@ def test_table_and_json_compare_with_the_fastest_peer_and_the_ceiling(use_cases,
 @pytest.mark.parametrize("options", [(), ("--build-only",)])
 def test_our_own_failure_fails_the_command(use_cases, options):
     use_cases(toy(jitkv=broken, peer=takes(1.0)))
-    assert run(bench, "--device", "cpu", *options) == 1
+    assert run("bench", "--device", "cpu", *options) == 1
 
 
 def test_an_interrupted_run_keeps_its_rows(use_cases, tmp_path):
@@ -61,8 +58,7 @@ def test_an_interrupted_run_keeps_its_rows(use_cases, tmp_path):
         raise KeyboardInterrupt
 
     use_cases(toy("first", jitkv=takes(1.0)), toy("second", jitkv=interrupted))
-    with pytest.raises(KeyboardInterrupt):
-        run(bench, "--device", "cpu", "--json", tmp_path / "r.json")
+    assert run("bench", "--device", "cpu", "--json", tmp_path / "r.json") == 130
     assert [row.size for row in Results.load(tmp_path / "r.json").rows] == ["first"]
 
 
@@ -74,7 +70,7 @@ def test_shards_build_every_case_once(use_cases):
 
     use_cases(*map(case, "abc"))
     for shard in ("0/2", "1/2"):
-        assert run(bench, "--device", "cpu", "--build-only", "--shard", shard) == 0
+        assert run("bench", "--device", "cpu", "--build-only", "--shard", shard) == 0
     assert calls == ["a", "c", "b"]
 
 
@@ -83,7 +79,7 @@ def test_selection_and_plugins(use_cases, tmp_path, capsys):
     plugin.write_text("def contenders(suite, case): return {'mine': None}")
     use_cases(toy(jitkv=None, other=None, vllm=None), toy("large", jitkv=None))
     filters = "--cases", "small", "--contenders", "jitkv|mine|vllm"
-    assert run(bench, "--device", "cpu", "--list", "--plugin", plugin, *filters) == 0
+    assert run("bench", "--device", "cpu", "--list", "--plugin", plugin, *filters) == 0
     assert capsys.readouterr().out == "toy: job, small [jitkv, mine]\n"
 
 
@@ -97,7 +93,7 @@ def test_selection_and_plugins(use_cases, tmp_path, capsys):
 )
 def test_bad_arguments_are_named(use_cases, capsys, arguments, message):
     use_cases(toy(jitkv=takes(1.0)))
-    assert run(bench, *arguments) == 2
+    assert run("bench", *arguments) == 1
     assert message in capsys.readouterr().err
 
 
@@ -105,12 +101,12 @@ def test_chart(use_cases, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     results, image = tmp_path / "r.json", tmp_path / "r.svg"
     use_cases(toy(jitkv=takes(2.0), rival=takes(3.0)), toy(group="other", jitkv=takes(1.0)))
-    run(bench, "--device", "cpu", "--json", results)
-    assert run(chart, results, image, "--cases", "toy: job") == 0
+    run("bench", "--device", "cpu", "--json", results)
+    assert run("chart", results, image, "--cases", "toy: job") == 0
     assert "rival" in image.read_text()
     assert "toy: other" not in image.read_text()
     results.write_text(json.dumps({"version": 99}))
-    assert run(chart, results, image) == 2
+    assert run("chart", results, image) == 1
     assert "version 1, got 99" in capsys.readouterr().err
 
 
