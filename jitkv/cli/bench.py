@@ -52,10 +52,7 @@ def run(args: argparse.Namespace) -> int:
                 print(f"{suite}: {case.name} [{', '.join(case.contenders)}]")
         return 0
     with runner.working_on(device):
-        if args.build_only:
-            failed = _build(chosen, device)
-        else:
-            failed = _measure(chosen, device, args.json)
+        failed = _build(chosen, device) if args.build_only else _measure(chosen, device, args.json)
     return int(any(map(is_ours, failed)))
 
 
