@@ -1,0 +1,124 @@
+// Catches bad accesses. Instrumented kernels call the functions here before each access,
+// and tensors made during a simulation lie between red zones.
+#include <c10/core/Allocator.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "runtime.h"
+
+namespace simulator {
+namespace {
+
+constexpr size_t kAlignment = 256, kMinRedZoneBytes = 4096, kMaxRedZoneBytes = 16 << 20;
+constexpr size_t kMaxPoisonedBytes = 16 << 20;  // larger pools may be meant to stay untouched
+
+struct Allocation {
+  uintptr_t begin = 0, end = 0;
+  size_t red_zone_bytes = 0;
+};
+
+// By the end of the upper red zone. Never destroyed: tensors may outlive this library's statics.
+auto& allocations = *new std::map<uintptr_t, Allocation>;
+auto& allocations_mutex = *new std::recursive_mutex;
+[[gnu::tls_model("initial-exec")]] thread_local bool checking;
+Allocation last_hit;
+
+void check_slowly(uintptr_t address, size_t bytes, const char* kind) {
+  const auto found = allocations.upper_bound(address);
+  if (found == allocations.end()) return;
+  const Allocation near = found->second;
+  if (address < near.begin - near.red_zone_bytes) return;  // not the simulator's memory
+  if (address >= near.begin && address + bytes <= near.end) return (void)(last_hit = near);
+  fail(kLaunchFailure, "out-of-bounds %s of %zu bytes at offset %td of an allocation of %zu bytes",
+       kind, bytes, ptrdiff_t(address - near.begin), size_t(near.end - near.begin));
+}
+
+inline void check(uintptr_t address, size_t bytes, size_t alignment, const char* kind) {
+  const bool on_this_stack = address - uintptr_t(__builtin_frame_address(0)) < (64 << 10);
+  if (on_this_stack || !checking || !bytes) return;
+  if (address & (alignment - 1))
+    fail(kLaunchFailure, "misaligned %s: %p is no multiple of %zu", kind, (void*)address, alignment);
+  if (address < last_hit.begin || address + bytes > last_hit.end) check_slowly(address, bytes, kind);
+}
+
+struct RedZoneAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = bytes ? simulator::allocate(bytes) : nullptr;
+    if (bytes && !data) throw std::bad_alloc();
+    return {data, data, release, c10::Device(c10::DeviceType::CPU)};
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    std::memcpy(to, from, bytes);
+  }
+};
+
+}  // namespace
+
+void* allocate(size_t bytes) {
+  const size_t red_zone_bytes =
+      std::clamp(bytes, kMinRedZoneBytes, kMaxRedZoneBytes) / kAlignment * kAlignment;
+  void* base;
+  if (posix_memalign(&base, kAlignment, bytes + 2 * red_zone_bytes)) return nullptr;
+  const auto begin = uintptr_t(base) + red_zone_bytes, end = begin + bytes;
+  if (bytes <= kMaxPoisonedBytes) std::memset((void*)begin, 0xff, bytes);  // NaN until written
+  const std::lock_guard lock(allocations_mutex);
+  allocations[end + red_zone_bytes] = {begin, end, red_zone_bytes};
+  return (void*)begin;
+}
+
+void release(void* pointer) {
+  if (!pointer) return;
+  const std::lock_guard lock(allocations_mutex);
+  const auto found = allocations.upper_bound(uintptr_t(pointer));
+  std::free((char*)pointer - found->second.red_zone_bytes);
+  allocations.erase(found);
+}
+
+void begin_checking() {
+  allocations_mutex.lock();
+  last_hit = {};
+  checking = true;
+}
+
+void end_checking() {
+  checking = false;
+  allocations_mutex.unlock();
+}
+
+struct SourceLocation {
+  const char* file;
+  uint32_t line, column;
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+void simulator_guard_tensors(bool on) {
+  static auto* const plain = c10::GetAllocator(c10::DeviceType::CPU);
+  static auto* const guarded = new RedZoneAllocator;
+  c10::SetAllocator(c10::DeviceType::CPU, on ? guarded : plain, /*priority=*/255);
+}
+
+void simulator_load(void* at, size_t bytes, size_t alignment) {
+  check(uintptr_t(at), bytes, alignment, "load");
+}
+void simulator_store(void* at, size_t bytes, size_t alignment) {
+  check(uintptr_t(at), bytes, alignment, "store");
+}
+
+#define UNDEFINED(handler, what)                                    \
+  void __ubsan_handle_##handler(const SourceLocation* at) {         \
+    fail(kLaunchFailure, what " at %s:%u", at->file, at->line);     \
+  }
+UNDEFINED(out_of_bounds, "out-of-bounds array index")
+UNDEFINED(shift_out_of_bounds, "shift past the width of its type")
+UNDEFINED(divrem_overflow, "division by zero")
+
+}  // extern "C"
+#pragma GCC visibility pop
+}  // namespace simulator
