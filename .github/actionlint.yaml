@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [sm_90, gfx942, gfx950]

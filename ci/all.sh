@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Everything that can be checked without a GPU. Here a missing toolchain is a failure, not a skip.
+source "$(dirname "$0")/common.sh"
+export JITKV_CACHE_DIR=${JITKV_CACHE_DIR:-$TOOLCHAINS/cache} JITKV_TEST_TOOLCHAINS=required
+
+step() {
+  local start=$SECONDS
+  echo "== $*"
+  "$@"
+  echo "== $* took $((SECONDS - start)) s"
+}
+
+step ci/lint.sh
+step ci/install-rocm.sh
+have_nvcc || step install_jitkv nvcc
+step ci/package.sh
+step ci/test.sh -m slow
+step ci/test.sh
