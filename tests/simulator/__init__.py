@@ -5,7 +5,10 @@ ordering, and its matrix instructions only follow the documented lane map.
 """
 
 import contextlib
+import functools
+import os
 import platform
+from unittest import mock
 
 from tests.simulator import compiler
 
@@ -13,11 +16,11 @@ ARCHS = ("gfx942", "gfx950")
 
 
 def missing():
-    """Why the simulator cannot run here, or None."""
-    if platform.system() != "Linux":
-        return "the simulator needs Linux"
-    if compiler.clang() is None:
-        return "the simulator needs clang++-17 or newer; ci/install-rocm.sh installs clang++-22"
+    """Why the simulator cannot run here, or None. In CI it must run, so its tests go on to fail."""
+    if os.environ.get("JITKV_TEST_TOOLCHAINS") == "required":
+        return None
+    if platform.system() != "Linux" or compiler.clang() is None:
+        return "the simulator needs Linux and clang++-17 or newer: run ci/install-rocm.sh"
     return None
 
 
@@ -29,3 +32,35 @@ def guarded_tensors():
         yield
     finally:
         compiler.runtime().simulator_guard_tensors(False)
+
+
+@contextlib.contextmanager
+def simulating(arch, specialised=False, edit=lambda source: source):
+    """Ops on CPU tensors run their HIP source as `arch`, after `edit` has had its way with it.
+
+    Kernels take their sizes at run time, to save compiles, unless `specialised` asks for the form
+    that a real GPU gets.
+    """
+    from jitkv.build import store
+    from jitkv.build.target import Target
+    from jitkv.ops.registry import choosing_targets
+
+    target, real_load = Target("hip", arch), store.load
+
+    def load(source):
+        if source.target != target:
+            return real_load(source)
+        return compiler.load_hip(edit(_render(source)), arch)
+
+    with (
+        mock.patch.object(store, "load", load),
+        mock.patch.object(store, "ensure_all", lambda sources: None),
+        choosing_targets(lambda device: (target, specialised)),
+        guarded_tensors(),
+    ):
+        yield
+
+
+@functools.cache
+def _render(source):
+    return source.render()

@@ -15,7 +15,7 @@ import torch
 from tests.simulator.instrument import instrument
 
 HERE = Path(__file__).parent
-TORCH = Path(torch.__file__).parent
+TORCH = Path(torch.__file__, _cache()).parent
 
 COMPILE_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden"]
 KERNEL_FLAGS = [
@@ -42,6 +42,7 @@ def _contents(folder):
 
 
 def _clang(*arguments, stdin=None):
+    assert clang(), "the simulator needs clang++-17 or newer"
     command = [clang(), *COMPILE_FLAGS, *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, text=True)
     if done.returncode:
@@ -49,9 +50,15 @@ def _clang(*arguments, stdin=None):
     return done.stdout
 
 
-def _library(name, arguments, make_input=lambda: None):
+@functools.cache
+def _cache():
+    """Beside jitkv's own cache."""
     cache = os.environ.get("JITKV_CACHE_DIR") or platformdirs.user_cache_dir("jitkv")
-    library = Path(f"{cache.rstrip('/')}-simulator") / f"{name}.so"
+    return Path(f"{Path(cache).absolute()}-simulator")
+
+
+def _library(name, arguments, make_input=lambda: None):
+    library = _cache() / f"{name}.so"
     if library.exists():
         return library
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +73,9 @@ def _library(name, arguments, make_input=lambda: None):
 @functools.cache
 def _runtime_path():
     files = [*_contents(HERE / "runtime"), *_contents(HERE / "include")]
-    name = f"runtime-{_digest(files, (HERE / 'instrument.py').read_bytes(), torch.__file__)}"
+    name = (
+        f"runtime-{_digest(files, (HERE / 'instrument.py').read_bytes(), torch.__file__, _cache())}"
+    )
     sources = sorted((HERE / "runtime").glob("*.cpp"))
     link = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10"]
     return _library(f"{name}-{torch.__version__}", ["-O2", f"-I{TORCH}/include", *sources, *link])
@@ -77,15 +86,15 @@ def runtime():
     return ctypes.CDLL(str(_runtime_path()))
 
 
-def compile_hip(source, arch, include_dirs=(), headers=()):
-    """The path of a library that runs `source` as `arch`. `headers` joins the cache key."""
+@functools.cache
+def load_hip(source, arch):
+    """A library that runs the self-contained `source` as `arch`."""
     flags = [*KERNEL_FLAGS, f"-D__{arch}__"]
-    name = f"{arch}-{_digest(source, headers, flags, _runtime_path().name)}"
-    flags += [f"-I{folder}" for folder in (HERE / "include", *include_dirs)]
+    name = f"{arch}-{_digest(source, flags, _runtime_path().name)}"
 
     def checked_ir():
-        ir = _clang(*flags, "-S", "-emit-llvm", "-o", "-", "-x", "c++", "-", stdin=source)
-        return instrument(ir)
+        arguments = [f"-I{HERE}/include", "-S", "-emit-llvm", "-o", "-", "-x", "c++", "-"]
+        return instrument(_clang(*flags, *arguments, stdin=source))
 
-    inputs = ["-x", "ir", "-", "-x", "none", _runtime_path()]
-    return _library(name, ["-O1", "-Xclang", "-disable-llvm-passes", *inputs], checked_ir)
+    arguments = ["-O1", "-Xclang", "-disable-llvm-passes", "-x", "ir", "-", "-x", "none"]
+    return ctypes.CDLL(str(_library(name, [*arguments, _runtime_path()], checked_ir)))

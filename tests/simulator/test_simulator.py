@@ -20,7 +20,7 @@ def arch(request):
 def probe(arch):
     if reason := simulator.missing():
         pytest.skip(reason)
-    library = ctypes.CDLL(str(simulator.compiler.compile_hip(SOURCE, arch)))
+    library = simulator.compiler.load_hip(SOURCE, arch)
 
     def run(name, source, out, blocks=1, threads=64, shared_bytes=0):
         function = getattr(library, f"run_{name}")
@@ -63,7 +63,7 @@ def test_conversions_match_torch_and_do_not_saturate(probe, arch, kind):
     codes = torch.arange(256, dtype=torch.int32)
     decoded = probe(f"from_{kind}", codes, torch.empty(256), threads=256)
     expected = codes.to(torch.uint8).view(dtype).float()
-    torch.testing.assert_close(decoded, expected, rtol=0, atol=0, equal_nan=True)
+    assert ((decoded == expected) | (decoded.isnan() & expected.isnan())).all()
 
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16).float()
     encoded = probe(f"to_{kind}", values, torch.empty(2**16, dtype=torch.uint8), 256, 256)
