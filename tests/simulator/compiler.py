@@ -15,7 +15,7 @@ import torch
 from tests.simulator.instrument import instrument
 
 HERE = Path(__file__).parent
-TORCH = Path(torch.__file__, _cache()).parent
+TORCH = Path(torch.__file__).parent
 
 COMPILE_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden"]
 KERNEL_FLAGS = [
