@@ -1,0 +1,1 @@
+"""Turns a kernel's description into a loaded library. Knows no op."""

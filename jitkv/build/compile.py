@@ -1,0 +1,96 @@
+"""Compiles one source in a private folder, through `torch.utils.cpp_extension.load`."""
+
+import importlib
+import importlib.util
+import os
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from . import toolchain
+from .errors import BuildError
+from .flags import flags_for
+from .render import Source
+from .target import Target
+
+# load() links these into everything. Kernels use none, and a CPU torch lacks half of them.
+_TORCH_LIBRARIES = (
+    *("c10", "c10_cuda", "c10_hip"),
+    *("torch", "torch_cpu", "torch_cuda", "torch_hip", "torch_python"),
+)
+
+
+class CompilerFailed(Exception):
+    """Holds the compiler's words."""
+
+
+def compile_source(source: Source, folder: Path) -> Path:
+    """Builds in `folder`, which must be new and empty, and returns the library's path."""
+    toolchain.cxx()
+    toolchain.ninja()
+    extension = _extension_for(source.target)
+    path = folder / f"{source.name}.{source.suffix}"
+    path.write_text(source.render(), encoding="utf-8")
+    flags = flags_for(source)
+    link = list(flags.link)
+    if not source.uses_torch:
+        for library in _TORCH_LIBRARIES:
+            (folder / f"lib{library}.so").touch()
+        link.append("-L.")
+    # load() remembers names: it would skip the retry of a failed build, and rename a second build.
+    name = f"jitkv_{source.name}_{uuid.uuid4().hex}"
+    try:
+        extension.load(
+            name,
+            [str(path)],
+            extra_cflags=list(flags.host),
+            extra_cuda_cflags=list(flags.device),
+            extra_ldflags=link,
+            build_directory=str(folder),
+            is_python_module=False,
+        )
+    except Exception as error:
+        raise CompilerFailed(str(error)) from error
+    return folder / f"{name}.so"
+
+
+def _extension_for(target: Target) -> Any:
+    """cpp_extension, set up for the target whatever torch was built for and is plugged in.
+
+    Its toolkit is a set of module globals. A GPU build sets them in a copy of the module, so that
+    other threads and the program's own extensions see no change.
+    """
+    shared = importlib.import_module("torch.utils.cpp_extension")
+    if not target.is_gpu:
+        return shared
+    home, found = toolchain.home(target.platform), toolchain.runtime_major(target.platform)
+    if found != target.runtime_major:
+        raise BuildError(
+            f"torch uses {target.platform.upper()} {target.runtime_major}, but the toolkit in "
+            f"{home} is version {found}: set CUDA_HOME or ROCM_HOME to a matching one"
+        )
+    assert shared.__spec__ and shared.__spec__.loader
+    private: Any = importlib.util.module_from_spec(shared.__spec__)
+    shared.__spec__.loader.exec_module(private)
+    is_hip = target.platform == "hip"
+    private.IS_HIP_EXTENSION = is_hip
+    private.CUDA_HOME = None if is_hip else str(home)
+    private.ROCM_HOME = str(home) if is_hip else None
+    private.HIP_HOME = os.path.join(home, "hip") if is_hip else None
+    private.torch = _TorchFor(target)
+    return private
+
+
+class _TorchFor:
+    """torch as cpp_extension should see it: built for the target, and opening no library."""
+
+    def __init__(self, target: Target) -> None:
+        versions = {"cuda": None, "hip": None, target.platform: f"{target.runtime_major}.0"}
+        self.version = SimpleNamespace(**(vars(torch.version) | versions))
+        self.ops = SimpleNamespace(load_library=lambda path: None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)

@@ -1,0 +1,2 @@
+class BuildError(RuntimeError):
+    """A kernel could not be built, stored or opened."""

@@ -1,0 +1,42 @@
+"""The compiler and linker flags of a source. They are part of its key, so they hold no paths."""
+
+from typing import NamedTuple
+
+from . import settings
+from .render import Source
+
+# Statics in templates would merge across libraries if their symbols were visible.
+_HOST = ("-fvisibility=hidden", "-fno-strict-aliasing")
+# Products are rounded on their own, as torch rounds them; masked selects may vectorise.
+_CPU_MATH = ("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno")
+
+
+class Flags(NamedTuple):
+    host: tuple[str, ...]
+    device: tuple[str, ...]
+    link: tuple[str, ...]
+
+
+def flags_for(source: Source) -> Flags:
+    target = source.target
+    if source.uses_torch:
+        return Flags(("-std=c++20", "-O2", "-DNDEBUG", *_HOST), (), ("-ldl",))
+    link = ("-Wl,--as-needed", "-Wl,--no-undefined")
+    if target.platform == "cpu":
+        return Flags(("-std=c++20", "-O3", *_HOST, *_CPU_MATH), (), link)
+    if target.platform == "hip":
+        # Among the host flags an architecture replaces torch's list; among the others it adds.
+        lines = ("-gline-tables-only",) if settings.debug() else ()
+        return Flags(
+            (f"--offload-arch={target.arch}",), ("-std=c++20", "-O3", *_HOST, *lines), link
+        )
+    number = target.arch.removeprefix("sm_") + ("a" if target.arch == "sm_90" else "")
+    device = (
+        "-std=c++20",
+        "-O3",
+        f"-gencode=arch=compute_{number},code=sm_{number}",
+        f"-DJITKV_SM={target.arch.removeprefix('sm_')}",
+        f"-Xcompiler={','.join(_HOST)}",
+        *(("-lineinfo",) if settings.debug() else ()),
+    )
+    return Flags((), device, link)

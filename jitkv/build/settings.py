@@ -1,0 +1,40 @@
+"""The environment variables, read when they are needed so that import touches nothing."""
+
+import os
+from pathlib import Path
+
+
+def _flag(name: str, default: bool) -> bool:
+    text = os.environ.get(name, "").strip().lower()
+    if not text:
+        return default
+    if text in ("1", "true", "yes", "on"):
+        return True
+    if text in ("0", "false", "no", "off"):
+        return False
+    raise ValueError(f"{name} must be 0 or 1, got {text!r}")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("JITKV_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("jitkv")
+
+
+def prebuilt_dirs() -> list[Path]:
+    listed = os.environ.get("JITKV_PREBUILT_DIRS", "").split(os.pathsep)
+    return [Path(entry).expanduser().absolute() for entry in listed if entry]
+
+
+def jit_disabled() -> bool:
+    return _flag("JITKV_DISABLE_JIT", False)
+
+
+def debug() -> bool:
+    return _flag("JITKV_DEBUG", False)
+
+
+def dependent_launch() -> bool:
+    return _flag("JITKV_PDL", True)

@@ -1,0 +1,1 @@
+"""The ops: for each a schema, its checks and its plan."""

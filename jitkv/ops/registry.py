@@ -1,0 +1,118 @@
+"""Registers planners as `torch.ops.jitkv.*`, and connects them to the dispatcher."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..build import dispatcher, target
+from ..build.program import Opcode
+from . import aliasing, faults
+from .call import Call, ChooseTarget
+from .operand import Operand
+
+CACHE = 'str layout="BNHD", SymInt layer=0, str? cache_dtype=None'
+TABLE = "SymInt page_scale=1, SymInt page_offset=0"
+
+Planner = TypeVar("Planner", bound=Callable[..., None])
+
+library = torch.library.Library("jitkv", "DEF")
+library.define("_check() -> ()")  # how the dispatcher ends a call under JITKV_DEBUG
+library.impl("_check", faults.check, "CompositeExplicitAutograd")
+
+
+def _device_target(device: torch.device) -> tuple[target.Target, bool]:
+    found = target.of_device(device)
+    return found, found.is_gpu
+
+
+_choose_target: ChooseTarget = _device_target
+
+
+@contextlib.contextmanager
+def choosing_targets(choose: ChooseTarget) -> Iterator[None]:
+    """For tests: runs all ops with other targets, or in the other form."""
+    global _choose_target
+    previous, _choose_target = _choose_target, choose
+    dispatcher.forget_plans()
+    try:
+        yield
+    finally:
+        _choose_target = previous
+        dispatcher.forget_plans()
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    schema: Any
+    planner: Callable[..., None]
+    fake: Callable[..., Any] | None
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        parameters = self.schema.arguments
+        bound = {p.name: p.default_value for p in parameters if p.has_default_value()}
+        bound |= dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
+        if len(args) > len(parameters) or bound.keys() != {p.name for p in parameters}:
+            raise TypeError(f"the arguments do not match {self.schema}")
+        return {p.name: bound[p.name] for p in parameters}
+
+    def plan(self, arguments: dict[str, Any], choose_target: ChooseTarget) -> dispatcher.Plan:
+        call = Call(self.name, choose_target)
+        traced = [_trace(call, *item, index) for index, item in enumerate(arguments.items())]
+        self.planner(call, *traced)
+        return call.plan()
+
+    def on_miss(self, *args: Any, **kwargs: Any) -> Any:
+        plan = self.plan(self.bind(args, kwargs), _choose_target)
+        if not dispatcher.is_waiting():
+            dispatcher.install(self.name, plan)
+            return getattr(torch.ops.jitkv, self.name.split(".")[0])(*args, **kwargs)
+        faults.before_plan(plan.device)
+        dispatcher.submit(plan)
+        return torch.empty(0) if self.schema.returns else None  # the dispatcher makes the result
+
+    def on_fake(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self.bind(args, kwargs)
+        written = [p.name for p in self.schema.arguments if p.alias_info and p.alias_info.is_write]
+        aliasing.check_traceable(self.name, arguments, written)
+        return self.fake(*arguments.values()) if self.fake else None
+
+
+OPS: dict[str, Op] = {}
+
+
+def op(schema: str, fake: Callable[..., Any] | None = None) -> Callable[[Planner], Planner]:
+    """Defines an op. Its planner takes a Call and then the arguments, tensors as Operands.
+
+    `fake` takes all the arguments, in order, and makes the op's result while it is being traced.
+    """
+
+    def register(planner: Planner) -> Planner:
+        name = schema.split("(")[0]
+        library.define(schema, tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
+        OPS[name] = defined = Op(name, torch._C.parse_schema(schema), planner, fake)
+        library.impl(name, defined.on_miss, "CompositeExplicitAutograd")
+        library.impl(name, defined.on_fake, "Meta")
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return planner
+
+    return register
+
+
+def plan_for(target: target.Target, name: str, *args: Any, **kwargs: Any) -> dispatcher.Plan:
+    """Plans a call for any target, with no device: the tensors may be on "meta"."""
+    return OPS[name].plan(OPS[name].bind(args, kwargs), lambda device: (target, target.is_gpu))
+
+
+def _trace(call: Call, name: str, value: Any, argument: int, item: int = -1) -> Any:
+    """Whatever is not made symbolic here is in the dispatcher's signature of the call."""
+    if isinstance(value, torch.Tensor):
+        return Operand.trace(call.program, name, value, argument, item)
+    if isinstance(value, list | tuple):
+        return [_trace(call, f"{name}[{i}]", one, argument, i) for i, one in enumerate(value)]
+    if isinstance(value, int) and not isinstance(value, bool):
+        return call.program.emit(value, Opcode.INTEGER, argument, item)
+    return value

@@ -1,0 +1,141 @@
+"""A side is K or V: a [tokens, heads, width] tensor, its cache and its scale."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..build.params import Params
+from ..build.program import Int
+from ..formats import FLOAT_DTYPES, LARGEST, TILED_ROWS, bits_format
+from ..layout import Geometry
+from .caches import LATENT_WIDTH, ROTARY_WIDTH, resolve_caches
+from .call import Call
+from .operand import Operand
+from .scales import Scale, resolve_scale
+from .views import ACCESS_BYTES, as_rows, cache_params, check_dtype, rows_params
+
+_TOKEN_LANES = 16
+
+
+class Scaling(enum.Enum):
+    """Where a side's scale comes from, as in templates/common/scaling.h."""
+
+    NONE = enum.auto()
+    GIVEN = enum.auto()
+    PER_TOKEN = enum.auto()
+    PER_PAGE = enum.auto()
+    PER_TILE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Side:
+    rows: Operand
+    cache: Geometry
+    scale: Scale
+    scaling: Scaling
+    scale_max: float = 0.0
+
+    def vector(self, call: Call) -> int:
+        """How many dims a GPU thread moves at once."""
+        if not call.target.is_gpu:
+            return 1
+        widest = ACCESS_BYTES // max(self.rows.itemsize, self.cache.dtype.itemsize)
+        return math.gcd(widest, self.cache.width)
+
+    def params(self, call: Call, vector: int, as_bits: bool = True) -> Params:
+        """With `as_bits`, plain copies of one width share a binary."""
+        is_copy = as_bits and self.rows.dtype == self.cache.dtype
+        format = bits_format(self.rows.itemsize) if is_copy else None
+        return {
+            "present": True,
+            "width": call.specialise(self.cache.width),
+            "vector": vector,
+            "scaling": self.scaling,
+            "scale_max": self.scale_max,
+            "rows": rows_params(call, self.rows, vector, format),
+            "cache": cache_params(call, self.cache, vector, format),
+            "scale": self.scale.params(call),
+        }
+
+
+def both_params(sides: list[Params]) -> Params:
+    """An absent V repeats K's members, so that the kernel's types exist."""
+    return {"key": sides[0], "value": sides[1] if sides[1:] else {**sides[0], "present": False}}
+
+
+def token_lanes(sides: list[Side]) -> int:
+    """How many neighbouring threads should take neighbouring tokens, not neighbouring dims."""
+    for cache in (side.cache for side in sides):
+        token_stride = cache.token.inner_stride if cache.token.inner > 1 else cache.token.stride
+        is_dense = cache.dim.run(cache.dtype.itemsize) == cache.width
+        if cache.page_size > 1 and not is_dense and token_stride <= ACCESS_BYTES:
+            return _TOKEN_LANES
+    return 1
+
+
+def resolve_sides(
+    call: Call,
+    key: Operand,
+    value: Operand | None,
+    key_cache: Operand,
+    value_cache: Operand | None,
+    layout: str,
+    layer: Int,
+    cache_dtype: str | None,
+    key_scale: Operand | None,
+    value_scale: Operand | None,
+    value_name: str = "value",
+) -> list[Side]:
+    """K, and V if there is one."""
+    if key.ndim not in (2, 3):
+        raise call.error(key.name, "shape [tokens, heads, width]", list(key.shape))
+    keys, values = resolve_caches(
+        call,
+        key_cache,
+        value_cache,
+        layout,
+        layer,
+        cache_dtype,
+        key.shape[-1],
+        key_scale,
+        value_scale,
+    )
+    if cache_dtype == TILED_ROWS:
+        if value is None and values and key.shape[-1] == LATENT_WIDTH + ROTARY_WIDTH:
+            last = key.ndim - 1
+            value = key.narrow(last, LATENT_WIDTH, ROTARY_WIDTH)
+            key = key.narrow(last, 0, LATENT_WIDTH)
+        elif value is None or value.shape[-1:] == (0,):  # a model without a rotary part
+            value = values = None
+    elif values is None and value is not None and value.shape[-1:] == (0,):
+        value = None
+    if value is None and values is not None:
+        raise call.error(value_name, f"a tensor for the V of layout {layout!r}", None)
+    if value is not None and values is None:
+        expected = f"None, as layout {layout!r} with these caches has no room for V"
+        raise call.error(value.name, expected, value.describe())
+    sides = [_side(call, key, keys, key_scale, layer)]
+    if value is not None and values is not None:
+        sides.append(_side(call, value, values, value_scale, layer))
+    else:
+        resolve_scale(call, value_scale, None, layer)
+    return sides
+
+
+def _side(call: Call, given: Operand, cache: Geometry, scale: Operand | None, layer: Int) -> Side:
+    rows = as_rows(call, given, cache.heads, cache.width)
+    if cache.dtype == torch.uint8 and rows.dtype != torch.uint8:
+        raise call.error("cache_dtype", "the name of what the uint8 cache holds", None)
+    copyable = () if cache.has_tile_scales else (cache.dtype,)
+    check_dtype(call, rows, dict.fromkeys([*FLOAT_DTYPES, *copyable]))
+    if scale is not None and rows.dtype == cache.dtype:
+        raise call.error(scale.name, f"None for a bit copy of {rows.dtype}", scale.describe())
+    if cache.has_tile_scales:
+        scaling = Scaling.PER_TILE
+    elif cache.dtype in LARGEST and rows.dtype != cache.dtype:
+        scaling = Scaling.GIVEN
+    else:
+        scaling = Scaling.NONE
+    return Side(rows, cache, resolve_scale(call, scale, cache, layer), scaling)

@@ -1,0 +1,158 @@
+// The one boxed kernel behind every op: runs the plan that fits a call, or asks Python for one.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "dispatcher/call_context.h"
+
+#define JITKV_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace jitkv {
+namespace {
+
+constexpr size_t kMaxPlansPerOp = 512;
+constexpr c10::DispatchKey kPlannerKey = c10::DispatchKey::CompositeExplicitAutograd;
+
+using Plans = std::vector<std::shared_ptr<const Plan>>;
+
+// Where the planner running on this thread leaves its plan.
+thread_local std::shared_ptr<Plan>* awaited_plan = nullptr;
+
+class Op {
+ public:
+  explicit Op(std::string name) : name_(name), id_(fault_log.add_op(name)) {}
+
+  void call(const c10::OperatorHandle& handle, torch::jit::Stack& stack) {
+    const size_t count = handle.schema().arguments().size();
+    const Arguments arguments = torch::jit::last(stack, count);
+    Words signature, registers;
+    for (const c10::IValue& argument : arguments) append_signature(argument, signature);
+
+    at::Tensor output;
+    const auto known = plans();
+    const Plan* plan = nullptr;
+    // A new fault takes the slow path once, because only Python can raise a Python warning.
+    if (!fault_log.has_new_fault()) {
+      for (const auto& candidate : *known) {
+        if (c10::IntArrayRef(candidate->signature).equals(signature) &&
+            candidate->evaluate(arguments, registers, output)) {
+          plan = candidate.get();
+          break;
+        }
+      }
+    }
+    std::shared_ptr<Plan> fresh;
+    if (!plan) {
+      fresh = ask_planner(handle, arguments);
+      fresh->signature.assign(signature.begin(), signature.end());
+      TORCH_CHECK_VALUE(fresh->evaluate(arguments, registers, output), "jitkv.", name_,
+                        ": a size, stride or integer argument overflows 64 bits");
+      if (!fresh->debug) remember(fresh);
+      plan = fresh.get();
+    }
+    run(*plan, registers);
+    torch::jit::drop(stack, count);
+    if (output.defined()) stack.emplace_back(std::move(output));
+  }
+
+  void forget() {
+    std::lock_guard lock(mutex_);
+    plans_ = std::make_shared<Plans>();
+  }
+
+ private:
+  std::shared_ptr<const Plans> plans() {
+    std::lock_guard lock(mutex_);
+    return plans_;
+  }
+
+  // The list is replaced, never changed, so that no lock is held while a plan runs.
+  void remember(std::shared_ptr<const Plan> plan) {
+    std::lock_guard lock(mutex_);
+    auto next = std::make_shared<Plans>(*plans_);
+    next->insert(next->begin(), std::move(plan));
+    if (next->size() > kMaxPlansPerOp) next->pop_back();
+    plans_ = std::move(next);
+  }
+
+  std::shared_ptr<Plan> ask_planner(const c10::OperatorHandle& handle, Arguments arguments) {
+    std::shared_ptr<Plan> plan;
+    struct Restore {
+      std::shared_ptr<Plan>* outer;
+      ~Restore() { awaited_plan = outer; }
+    } restore{std::exchange(awaited_plan, &plan)};
+    torch::jit::Stack copy(arguments.begin(), arguments.end());
+    handle.callBoxedForDispatchKey(kPlannerKey, copy);
+    TORCH_CHECK(plan, "jitkv.", name_, ": the planner gave no plan");
+    return plan;
+  }
+
+  void run(const Plan& plan, const Words& registers) {
+    if (plan.launches.empty()) return;
+    c10::DeviceGuard guard(plan.device);
+    CallContext context(plan, id_);
+    Words words;
+    for (const Launch& launch : plan.launches) {
+      words.clear();
+      for (int64_t index : launch.registers) words.push_back(registers[index]);
+      context.table = words.end() - launch.table_size;
+      context.table_size = launch.table_size;
+      const Status status = launch.run(words.data(), &context);
+      TORCH_CHECK_VALUE(status != Status::kValueError, "jitkv.", name_, ": ", context.message);
+      TORCH_CHECK_INDEX(status != Status::kIndexError, "jitkv.", name_, ": ", context.message);
+      TORCH_CHECK(status == Status::kOk, "jitkv.", name_, ": ", context.message);
+    }
+    if (plan.debug) {
+      torch::jit::Stack none;
+      c10::Dispatcher::singleton()
+          .findSchemaOrThrow("jitkv::_check", "")
+          .callBoxedForDispatchKey(kPlannerKey, none);
+    }
+  }
+
+  const std::string name_;
+  const int32_t id_;
+  std::mutex mutex_;
+  std::shared_ptr<const Plans> plans_ = std::make_shared<Plans>();
+};
+
+struct BoxedKernel final : c10::OperatorKernel {
+  Op* op;
+  explicit BoxedKernel(Op* op) : op(op) {}
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    op->call(handle, *stack);
+  }
+};
+
+// Ops and their registrations are never destroyed: other threads may call during exit.
+std::mutex ops_mutex;
+std::vector<Op*>& ops = *new std::vector<Op*>;
+
+}  // namespace
+
+JITKV_EXPORT void jitkv_install(const char* name) {
+  std::lock_guard lock(ops_mutex);
+  ops.push_back(new Op(name));
+  for (c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+    auto* library = new torch::Library(torch::Library::IMPL, "jitkv", key, "jitkv", 0);
+    library->impl(name, torch::CppFunction::makeFromBoxedFunctor(
+                            std::make_unique<BoxedKernel>(ops.back())));
+  }
+}
+
+JITKV_EXPORT int jitkv_is_waiting() { return awaited_plan != nullptr; }
+
+JITKV_EXPORT void jitkv_submit(const int64_t* words) {
+  *awaited_plan = std::make_shared<Plan>(words);
+}
+
+JITKV_EXPORT void jitkv_forget_plans() {
+  std::lock_guard lock(ops_mutex);
+  for (Op* op : ops) op->forget();
+}
+
+JITKV_EXPORT int jitkv_read_fault(char* message, int size, int clear) {
+  return fault_log.read(message, size, clear);
+}
+
+}  // namespace jitkv

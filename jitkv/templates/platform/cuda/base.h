@@ -1,0 +1,119 @@
+// NVIDIA. platform/hip/base.h offers the same names.
+#pragma once
+#include "common/context.h"
+#include "common/format.h"
+
+#define JITKV_DEVICE __device__ __forceinline__
+#define JITKV_HOST_DEVICE __host__ __device__ __forceinline__
+#define JITKV_KERNEL(threads) __global__ __launch_bounds__(threads)
+#define JITKV_UNROLL _Pragma("unroll")
+
+namespace jitkv {
+
+constexpr int kWaveSize = 32;
+
+// Every lane of the wave must reach these.
+JITKV_DEVICE uint32_t shuffle_xor(uint32_t x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+JITKV_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+JITKV_DEVICE uint32_t shuffle(uint32_t x, int lane) { return __shfl_sync(~0u, x, lane); }
+JITKV_DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
+JITKV_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
+JITKV_DEVICE void sync_wave() { __syncwarp(); }
+
+// Dependent launch. No global access may come before the wait, and ptxas hoists loads that it
+// knows to be read-only: kernels use neither `const __restrict__` nor __ldg.
+JITKV_DEVICE void wait_for_previous_kernel() {
+#if JITKV_SM >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+JITKV_DEVICE void release_next_kernel() {
+#if JITKV_SM >= 90
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+template <>
+struct Hardware<Format::kFloat16> {
+  static constexpr bool kConverts = true;
+  static JITKV_DEVICE uint32_t encode(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static JITKV_DEVICE void decode(uint32_t pair, float& low, float& high) {
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(low), "=f"(high)
+        : "r"(pair));
+  }
+};
+
+template <>
+struct Hardware<Format::kBfloat16> {
+  static constexpr bool kConverts = true;
+  static JITKV_DEVICE uint32_t encode(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  }
+  static JITKV_DEVICE void decode(uint32_t pair, float& low, float& high) {
+    low = __uint_as_float(pair << 16);
+    high = __uint_as_float(pair & 0xffff0000u);
+  }
+};
+
+#if JITKV_SM >= 89
+#define JITKV_FP8_HARDWARE(format, type)                                                    \
+  template <>                                                                               \
+  struct Hardware<format> {                                                                 \
+    static constexpr bool kConverts = true;                                                 \
+    static JITKV_DEVICE uint32_t encode(float low, float high) {                            \
+      uint16_t pair;                                                                        \
+      asm("cvt.rn.satfinite." type ".f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));  \
+      return pair;                                                                          \
+    }                                                                                       \
+    static JITKV_DEVICE void decode(uint32_t pair, float& low, float& high) {               \
+      uint32_t halves;                                                                      \
+      asm("cvt.rn.f16x2." type " %0, %1;" : "=r"(halves) : "h"(uint16_t(pair)));            \
+      Hardware<Format::kFloat16>::decode(halves, low, high);                                \
+    }                                                                                       \
+  }
+JITKV_FP8_HARDWARE(Format::kE4m3fn, "e4m3x2");
+JITKV_FP8_HARDWARE(Format::kE5m2, "e5m2x2");
+#endif
+
+inline Status status_of(Context& context, cudaError_t error) {
+  if (error == cudaSuccess) return Status::kOk;
+  cudaGetLastError();  // or torch's next check would report it as its own
+  return context.fail(Status::kRuntimeError, "CUDA error: %s", cudaGetErrorString(error));
+}
+
+inline FaultNote* allocate_fault_note() {
+  // The first call may come while a graph is being captured.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  void* note = nullptr;
+  const cudaError_t error =
+      cudaHostAlloc(&note, sizeof(FaultNote), cudaHostAllocPortable | cudaHostAllocMapped);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return error == cudaSuccess ? static_cast<FaultNote*>(memset(note, 0, sizeof(FaultNote))) : nullptr;
+}
+
+// The kernel must call wait_for_previous_kernel() before it touches global memory.
+template <class... Parameters>
+Status launch(Context& context, void (*kernel)(Parameters...), int64_t blocks, int threads,
+              std::type_identity_t<Parameters>... arguments) {
+  cudaLaunchAttribute dependent{};
+  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(threads);
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.attrs = &dependent;
+  config.numAttrs = JITKV_SM >= 90 && context.dependent_launch;
+  return status_of(context, cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace jitkv
