@@ -1,0 +1,111 @@
+"""Chooses a GPU kernel and how its blocks share the work. See templates/attention/shape.h."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ...build.target import Target
+from .problem import Cached, Problem
+
+_TILE_TOKENS = 16
+_STEP_DIMS = 16  # of a matrix instruction
+_SLICE_KEYS, _SLICE_VALUES = 192, 128  # the most that a wave's registers hold
+_TUNED_QUERIES = 8
+_SHARED_KIB = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227}
+_OTHER_SHARED_KIB = 99
+_MERGE_SHARED_KIB = 20  # left for the merge kernel's blocks, so that they can wait in place
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    unit_heads: int
+    pass_queries: int
+    units: int
+    ways: int
+    slices: int
+    stages: int
+    occupancy: int  # blocks for each multiprocessor
+    pass_cost: int  # what starting and finishing a pass costs, in tiles
+    least_chunk: int  # in tiles
+    merge_threads: int = 256
+    merge_parts: int = 2
+    merge_loads: int = 5
+
+
+def choose(problem: Problem, target: Target) -> tuple[str, Tiling]:
+    """The kernel's name and its tiling."""
+    slices = _slices(problem) if _suits_tensor_cores(problem) else None
+    if slices is None:
+        return "decode_plain", _plain(problem)
+    return "decode", _tuned(problem, target, slices)
+
+
+def _suits_tensor_cores(problem: Problem) -> bool:
+    def suits(part: Cached) -> bool:
+        cache, itemsize = part.cache, part.cache.dtype.itemsize
+        return (
+            (itemsize == 1 or cache.dtype == problem.query.dtype)
+            and cache.dim.inner == 1
+            and cache.dim.run(itemsize) == cache.width
+            and cache.alignment(along=cache.dim) & 15 == 0
+        )
+
+    return problem.query.dtype != torch.float32 and all(map(suits, problem.parts))
+
+
+def _slices(problem: Problem) -> int | None:
+    for slices in (1, 2, 4):
+        if (
+            all(part.width % (slices * _STEP_DIMS) == 0 for part in problem.parts)
+            and problem.key.width + problem.tail.width <= slices * _SLICE_KEYS
+            and problem.value.width <= slices * _SLICE_VALUES
+        ):
+            return slices
+    return None
+
+
+def _share_rows(problem: Problem, step: int, most: int) -> tuple[int, int, int, int]:
+    """A unit's rows (a multiple of `step`), heads and queries, and the number of units."""
+    kv_heads = problem.key.cache.heads
+    group = int(problem.query.shape[1]) // kv_heads
+    head_units = math.ceil(group / most)
+    heads = math.ceil(group / head_units)
+    queries = min(most // heads, _TUNED_QUERIES) if problem.query_starts else 1
+    return math.ceil(heads * queries / step) * step, heads, queries, kv_heads * head_units
+
+
+def _plain(problem: Problem) -> Tiling:
+    widest = max(problem.key.width + problem.tail.width, problem.value.width)
+    rows, heads, queries, _ = _share_rows(problem, 1, 4 if widest <= 640 else 1)
+    return Tiling(rows, heads, queries, 1, 4, 1, stages=1, occupancy=4, pass_cost=2, least_chunk=4)
+
+
+def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
+    if target.platform == "hip":
+        rows, heads, queries, _ = _share_rows(problem, 16, 16)
+        # Slices meet at the block's one barrier, so such a block has one team.
+        ways = 4 if slices == 1 else 1
+        return Tiling(rows, heads, queries, 1, ways, slices, 2, 2, 2 * ways, least_chunk=4)
+
+    is_wide = problem.key.width + problem.tail.width > slices * 144
+    rows, heads, queries, all_units = _share_rows(problem, 8, 16 if is_wide else 32)
+    stage_bytes = _stage_bytes(problem, slices)
+    budget = (_SHARED_KIB.get(target.arch, _OTHER_SHARED_KIB) - _MERGE_SHARED_KIB) * 1024
+    result_bytes = heads * queries * (problem.value.width // slices + 4) * 4
+    product_bytes = 2 * rows * _TILE_TOKENS * 4 if slices > 1 else 0
+    waves = 8
+    while waves * (max(2 * stage_bytes, result_bytes) + product_bytes) > budget:
+        waves //= 2
+    stages = min((budget // waves - product_bytes) // stage_bytes, 6)
+    units = math.gcd(all_units, waves // slices, 2)
+    ways = waves // slices // units
+    return Tiling(rows, heads, queries, units, ways, slices, stages, 1, ways, least_chunk=ways)
+
+
+def _stage_bytes(problem: Problem, slices: int) -> int:
+    """At least the size of a Stage in templates/platform/cuda/attention_tiles.h."""
+    rows = [part.width // slices * part.cache.dtype.itemsize for part in problem.parts]
+    pitches = [row if row <= 32 else math.ceil(row / 128) * 128 for row in rows]
+    return _TILE_TOKENS * sum(pitches) + 256

@@ -1,0 +1,181 @@
+// The attention kernel around a tile loop. A header that defines `Tiles` comes before this one.
+#pragma once
+#include "attention/merge.h"
+#include "attention/softmax.h"
+#include "platform/resident.h"
+
+namespace jitkv {
+
+struct BlockMemory {
+  union alignas(128) {
+    Tiles::Memory tiles;
+    Quad result[kUsedRows][kSliceQuads + 1];  // padded, to spread rows over the banks
+  } waves[kWaves];
+  // Two sets, so that a wave may write the next tile's while others still read the last.
+  float products[kSlices > 1 ? 2 : 1][kSlices > 1 ? kWaves : 1][kSlices > 1 ? kLaneRows : 1][kWaveSize][kLaneTokens];
+  struct {
+    float base, total;
+  } softmax[kWaves][kRows];
+  ScanMemory scan;
+};
+
+// The barrier of the waves that join their results.
+JITKV_DEVICE void sync_ways() {
+  if (kWays > 1) __syncthreads();
+  else sync_wave();
+}
+
+// Each slice has a part of every product. All add them in one order, and so get the same bits.
+JITKV_DEVICE void add_slices(const Role& role, BlockMemory& memory, uint32_t set, Scores& products) {
+  using Run = AlignedWords<kLaneTokens>;
+  const auto run = [&](uint32_t slice, int j) -> Run& {
+    return *reinterpret_cast<Run*>(memory.products[set][role.team * kSlices + slice][j][role.lane]);
+  };
+  JITKV_UNROLL
+  for (int j = 0; j < kLaneRows; ++j) {
+    Run own;
+    JITKV_UNROLL
+    for (int i = 0; i < kLaneTokens; ++i) own.words[i] = float_bits(products[j][i]);
+    run(role.slice, j) = own;
+  }
+  sync_team<kUnits * kWays, kSlices * kWaveSize>(role.team);
+  JITKV_UNROLL
+  for (int j = 0; j < kLaneRows; ++j) {
+    JITKV_UNROLL
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const Run part = run(slice, j);
+      JITKV_UNROLL
+      for (int i = 0; i < kLaneTokens; ++i) {
+        products[j][i] = slice ? products[j][i] + bits_float(part.words[i]) : bits_float(part.words[i]);
+      }
+    }
+  }
+}
+
+// Joins the ways, normalises, and stores: to `partial`, or to the output if the piece is whole.
+JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& piece, const Tiles& tiles,
+                               Softmax& softmax, float value_scale, BlockMemory& memory, Partial& partial) {
+  const bool speaks_for_row = tiles.token(0) == 0 && role.lane < Tiles::kTokenLanes * Tiles::kTokenLaneStride;
+  const auto line = [&](int row) { return row * kUnits + role.team % kUnits; };
+  JITKV_UNROLL
+  for (int j = 0; j < kLaneRows; ++j) {
+    JITKV_UNROLL
+    for (int mask = 1; mask < Tiles::kTokenLanes; mask *= 2) {
+      softmax.total[j] += shuffle_xor(softmax.total[j], mask * Tiles::kTokenLaneStride);
+    }
+    if (kWays > 1 && speaks_for_row) memory.softmax[role.wave][tiles.row(j)] = {softmax.base[j], softmax.total[j]};
+  }
+  sync_ways();
+
+  JITKV_UNROLL
+  for (int j = 0; j < kLaneRows; ++j) {
+    const int row = tiles.row(j), query = query_of(row), head = role.unit.head(row);
+    if (!role.unit.has(row, piece.pass)) continue;
+    const bool has_sink = p.sinks.address && piece.from == 0 && piece.pass.position(query) >= 0;
+    const float sink = has_sink ? at<float>(p.sinks.address + head * p.sinks.stride) * kLog2E
+                                : -bits_float(kInfinityBits);
+    float base = fmaxf(softmax.base[j], sink);
+    JITKV_UNROLL
+    for (int way = 0; way < kWays && kWays > 1; ++way) base = fmaxf(base, memory.softmax[role.peer(way)][row].base);
+    const float shrink = exp2f(softmax.base[j] - base);
+    float total = exp2f(sink - base) + (kWays > 1 ? 0 : softmax.total[j] * shrink);
+    JITKV_UNROLL
+    for (int way = 0; way < kWays && kWays > 1; ++way) {
+      const auto other = memory.softmax[role.peer(way)][row];
+      total += other.total * exp2f(other.base - base);
+    }
+    const float factor = total == 0 ? 0 : shrink / total * value_scale;
+    float* const result = &memory.waves[role.wave].result[row][0].x;
+    JITKV_UNROLL
+    for (int k = 0; k < kLaneDims; ++k) {
+      if (kSliceValues % kWaveSize && tiles.dim(k) >= kSliceValues) continue;
+      result[tiles.dim(k)] = softmax.sums[j][k] * factor;
+    }
+    if (speaks_for_row && role.way == 0 && role.slice == 0) {
+      const float lse = base + log2f(total);
+      if (piece.is_whole) store_lse(p, piece.pass.first_row + query, head, lse);
+      else partial.lse[line(row)] = lse;
+    }
+  }
+  sync_ways();
+
+  const uint32_t quads = (kPassQueries == 1 ? 1 : piece.pass.count) * kUnitHeads * kSliceQuads;
+#pragma unroll 4
+  for (uint32_t i = role.way * kWaveSize + role.lane; i < quads; i += kWays * kWaveSize) {
+    const uint32_t row = i / kSliceQuads, quad = i % kSliceQuads, column = role.slice * kSliceQuads + quad;
+    if (kGroupHeads % kUnitHeads && !role.unit.has(row, piece.pass)) continue;
+    Quad sum = memory.waves[role.peer(0)].result[row][quad];
+    JITKV_UNROLL
+    for (int way = 1; way < kWays; ++way) sum = sum + memory.waves[role.peer(way)].result[row][quad];
+    if (piece.is_whole) store_output(p, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * column, sum);
+    else partial.quads[line(row) * kRowQuads + column] = sum;
+  }
+  sync_ways();
+}
+
+// Rows that belong to no request, as in a padded graph, read as an empty request does.
+JITKV_DEVICE void clear_unowned_rows(const Params& p) {
+  const int64_t first = lesser(greater<int64_t>(load_index(p.starts, 0), 0), p.tokens);
+  const int64_t owned = lesser(greater(load_index(p.starts, p.requests), first), p.tokens) - first;
+  for (int64_t i = blockIdx.x; i < p.tokens - owned; i += gridDim.x) {
+    const int token = i < first ? i : i + owned;
+    for (uint32_t quad = threadIdx.x; quad < Params::query_heads * kRowQuads; quad += kThreads) {
+      store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
+      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, -bits_float(kInfinityBits));
+    }
+  }
+}
+
+// A scale that holds for a whole head; `Tiles` applies the other kinds.
+template <class Side>
+JITKV_DEVICE float head_scale(const Side& side, const Role& role) {
+  return Side::has_token_scales ? 1.f : load_scale(side.scale, {}, role.unit.kv_head());
+}
+
+JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, BlockResults* results, int chunks) {
+  BlockMemory& memory = block_memory<BlockMemory>();
+  const Role role;
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const float key_scale = head_scale(p.key, role), value_scale = head_scale(p.value, role);
+  BlockResults& own = results[blockIdx.x];
+  uint32_t tiles_done = 0;
+
+  for_each_piece(p, find_chunk(p, role, sink, chunks, memory.scan), own.handover, [&](const Piece& piece) {
+    TileCursor cursor(p, role, sink, piece);
+    Tiles tiles(p, role, piece.pass, memory.waves[role.wave].tiles);
+#pragma unroll 1
+    for (int step = 0; step < Tiles::kLookahead; ++step) tiles.fetch(cursor, step);
+    tiles.prepare_query();
+    Softmax softmax;
+#pragma unroll 1
+    for (int step = 0; step < cursor.count(); ++step) {
+      tiles.fetch(cursor, step + Tiles::kLookahead);
+      const uint32_t mask = tiles.await();
+      Scores scores;
+      tiles.multiply_keys(scores);
+      if (kSlices > 1) add_slices(role, memory, tiles_done++ % 2, scores);
+      to_masked_logits(p, tiles, piece.pass, cursor.first_token(step), mask, key_scale, scores);
+      softmax.add(tiles, scores);
+    }
+    finish_piece(p, role, piece, tiles, softmax, value_scale, memory, piece.from ? own.continued : own.begun);
+  });
+  if (Params::is_ragged) clear_unowned_rows(p);
+}
+
+inline Status run(const Params& p, Context& context) {
+  int processors = 0;
+  Status status = prepare_resident<BlockMemory>(context, attend_chunks, processors);
+  if (status != Status::kOk) return status;
+  const int64_t most_work = p.tokens * (p.longest / kTileTokens + 1 + p.tiling.pass_cost);
+  const int chunks = lesser(greater<int64_t>(processors * p.tiling.occupancy / kChunkBlocks, 1),
+                            ceil_div(most_work, p.tiling.least_chunk));
+  const int blocks = chunks * kChunkBlocks;
+  auto* const results = static_cast<BlockResults*>(context.workspace(blocks * sizeof(BlockResults)));
+  status = launch_resident<BlockMemory>(context, attend_chunks, blocks, kThreads, p, fault_sink(context),
+                                        results, chunks);
+  if (status != Status::kOk || chunks == 1) return status;
+  return launch(context, merge_pieces, blocks * kMergeParts, kMergeThreads, p, results);
+}
+
+}  // namespace jitkv

@@ -1,0 +1,125 @@
+// Where results go, and the kernel that joins the pieces of passes that chunks cut apart.
+#pragma once
+#include "attention/schedule.h"
+
+namespace jitkv {
+
+struct alignas(16) Quad {
+  float x, y, z, w;
+
+  JITKV_DEVICE Quad operator*(float a) const { return {x * a, y * a, z * a, w * a}; }
+  JITKV_DEVICE Quad operator+(Quad q) const { return {x + q.x, y + q.y, z + q.z, w + q.w}; }
+};
+
+// A piece's normalised result, and its log-sum-exp in base 2.
+struct alignas(64) Partial {
+  Quad quads[kUsedRows * kUnits * kRowQuads];
+  float lse[kUsedRows * kUnits];
+};
+
+// A block's share of the workspace. Only its first and last piece can be less than a whole pass.
+struct BlockResults {
+  Handover handover;
+  Partial continued, begun;
+};
+
+JITKV_DEVICE void store_output(const Params& p, int token, int head, int dim, Quad quad) {
+  using Out = decltype(Params::out);
+  const auto address = [&](int i) { return row_address(p.out, token, head, dim + i); };
+  const Floats<4> values = {{quad.x, quad.y, quad.z, quad.w}};
+  if constexpr (Value::width % 4 == 0) {
+    to_pack<Out::format>(values).template store<Out::access>(address);
+  } else {
+    JITKV_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (dim + i < Value::width) store_float<Out::format>(address(i), values[i]);
+    }
+  }
+}
+
+JITKV_DEVICE void store_lse(const Params& p, int token, int head, float base_2) {
+  if (p.lse.address) at<float>(row_address(p.lse, token, head)) = base_2 * kLn2;
+}
+
+// A mean of quads, weighted by 2^lse.
+struct Mean {
+  Quad sum;
+  float base, total;
+
+  template <int N>
+  JITKV_DEVICE void add(const Mean (&others)[N]) {
+    float peak = base;
+    JITKV_UNROLL
+    for (int i = 0; i < N; ++i) peak = fmaxf(peak, others[i].base);
+    const float shrink = exp2f(base - peak);
+    *this = {sum * shrink, peak, total * shrink};
+    JITKV_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const float weight = exp2f(others[i].base - peak);
+      sum = sum + others[i].sum * weight, total += others[i].total * weight;
+    }
+  }
+};
+
+constexpr int kMergeThreads = Tiling::merge_threads, kMergeParts = Tiling::merge_parts;
+constexpr int kLineQuads = 8;
+
+// kMergeParts blocks stand for each block that continued a pass. Those of one pass share its quads
+// equally, so a block loads about as much whether the pass has two pieces or hundreds.
+JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
+  constexpr int kLoads = Tiling::merge_loads;
+  constexpr Mean kEmpty = {{}, kLowestScore, 0};
+  __shared__ Mean means[kMergeThreads];
+  // Attention writes no table and no page, and what came before it has ended.
+  release_next_kernel();
+  wait_for_previous_kernel();
+  const uint32_t block = blockIdx.x / kMergeParts, group = block % kChunkBlocks;
+  const Handover pass = results[block].handover;
+  if (pass.pieces == 0) return;
+
+  const uint32_t quads = pass.queries * kUnitHeads * kUnits * kRowQuads;
+  const uint32_t share = ceil_div<uint32_t>(quads, (pass.pieces - 1) * kMergeParts * kLineQuads) * kLineQuads;
+  const uint32_t rank = (block / kChunkBlocks - pass.first_chunk - 1) * kMergeParts + blockIdx.x % kMergeParts;
+  const uint32_t end = lesser((rank + 1) * share, quads);
+  // Neighbouring threads take neighbouring quads; threads `width` apart take turns over the pieces.
+  uint32_t width = kLineQuads, turns = kMergeThreads / kLineQuads;
+  while (turns > 1 && (width < share || turns >= 2 * pass.pieces)) width *= 2, turns /= 2;
+  const uint32_t turn = threadIdx.x / width;
+  BlockResults* const pieces = results + pass.first_chunk * kChunkBlocks + group;
+
+  for (uint32_t first = rank * share; first < end; first += width) {
+    const uint32_t quad = first + (threadIdx.x & (width - 1)), line = quad / kRowQuads, row = line / kUnits;
+    const Unit unit{int(group * kUnits + line % kUnits)};
+    const bool exists = quad < end && unit.has(row, {pass.first_row, pass.queries, 0});
+    Mean mean = kEmpty;
+    for (uint32_t next = turn; exists && next < pass.pieces; next += kLoads * turns) {
+      Mean loaded[kLoads];
+      JITKV_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const uint32_t piece = next + i * turns;
+        const Partial& partial = piece ? pieces[piece * kChunkBlocks].continued : pieces->begun;
+        loaded[i] = piece < pass.pieces ? Mean{partial.quads[quad], partial.lse[line], 1} : kEmpty;
+      }
+      mean.add(loaded);
+    }
+    // Four turns become one at each level.
+    for (uint32_t left = turns; left > 1; left = ceil_div<uint32_t>(left, 4)) {
+      const uint32_t kept = ceil_div<uint32_t>(left, 4);
+      if (turn >= kept && turn < left) means[threadIdx.x] = mean;
+      __syncthreads();
+      if (turn >= kept) continue;
+      Mean others[3];
+      JITKV_UNROLL
+      for (int i = 1; i < 4; ++i) others[i - 1] = i * kept < left ? means[threadIdx.x + i * kept * width] : kEmpty;
+      mean.add(others);
+    }
+    if (exists && turn == 0) {
+      const int token = pass.first_row + query_of(row), head = unit.head(row);
+      store_output(p, token, head, quad % kRowQuads * 4, mean.sum * (mean.total == 0 ? 0 : 1 / mean.total));
+      if (quad % kRowQuads == 0) store_lse(p, token, head, mean.base + log2f(mean.total));
+    }
+    if (turns > 1) __syncthreads();
+  }
+}
+
+}  // namespace jitkv

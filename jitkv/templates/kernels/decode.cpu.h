@@ -1,0 +1,157 @@
+// decode and decode_mla: one task for each query token and KV head, in fp32.
+#include <vector>
+
+#include "attention/requests.h"
+#include "common/side.cpu.h"
+
+namespace jitkv {
+
+JITKV_PARAMS;
+
+// Keys are taken this many at a time: one rescaling for all, and shorter sums.
+constexpr int kBatchKeys = 64;
+
+template <class Side>
+void read_row(const Side& side, Place place, uint32_t head, float* row) {
+  const int64_t step = side.has_tile_scales ? kTileWidth : side.width;
+  for (int64_t first = 0; first < side.width; first += step) {
+    const float scale = side.has_tile_scales ? at<float>(tile_scale_address(side.cache, place, head, first))
+                                             : load_scale(side.scale, place, head);
+    for_each_cached(side.cache, place, head, first, first + step, [=](int64_t dim, char* source) {
+      row[dim] = load_float<decltype(side.cache)::format>(source) * scale;
+    });
+  }
+}
+
+inline float dot(const float* a, const float* b, int64_t size) {
+  constexpr int kLanes = 16;  // separate sums, which the compiler may keep in vectors
+  float lanes[kLanes] = {}, sum = 0;
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += a[i + lane] * b[i + lane];
+  }
+  for (; i < size; ++i) sum += a[i] * b[i];
+  for (float lane : lanes) sum += lane;
+  return sum;
+}
+
+// The running softmax of the query heads that share one KV head, for one token.
+class Group {
+ public:
+  Group(const Params& p, int token, uint32_t kv_head)
+      : p_(p), token_(token), kv_head_(kv_head), heads_(p.query_heads / p.kv_heads),
+        key_size_(p.key.width + p.tail.width), value_size_(p.value.width), query_(heads_ * key_size_),
+        key_(key_size_), values_(kBatchKeys * value_size_), logits_(heads_ * kBatchKeys),
+        batch_sum_(value_size_), sums_(heads_ * value_size_), base_(heads_, kLowestScore), total_(heads_) {
+    for (int64_t h = 0; h < heads_; ++h) {
+      for (int64_t dim = 0; dim < key_size_; ++dim) {
+        query_[h * key_size_ + dim] = load_float<decltype(p.query)::format>(row_address(p.query, token, head(h), dim));
+      }
+    }
+  }
+
+  void add_keys(int request, int begin, int end) {
+    for (int first = begin; first < end; first += kBatchKeys) add_batch(request, first, lesser(end - first, kBatchKeys));
+  }
+
+  void add_sinks() {
+    for (int64_t h = 0; h < heads_; ++h) {
+      const float sink = at<float>(p_.sinks.address + head(h) * p_.sinks.stride) * kLog2E;
+      rebase(h, sink);
+      total_[h] += exp2f(sink - base_[h]);
+    }
+  }
+
+  void store() const {
+    for (int64_t h = 0; h < heads_; ++h) {
+      for (int64_t dim = 0; dim < value_size_; ++dim) {
+        const float mean = total_[h] == 0 ? 0 : sums_[h * value_size_ + dim] / total_[h];
+        store_float<decltype(p_.out)::format>(row_address(p_.out, token_, head(h), dim), mean);
+      }
+      if (p_.lse.address) at<float>(row_address(p_.lse, token_, head(h))) = (base_[h] + log2(total_[h])) * kLn2;
+    }
+  }
+
+ private:
+  uint32_t head(int64_t h) const { return kv_head_ * heads_ + h; }
+
+  void rebase(int64_t h, float peak) {
+    if (!(peak > base_[h])) return;
+    const float shrink = exp2f(base_[h] - peak);
+    base_[h] = peak, total_[h] *= shrink;
+    for (int64_t dim = 0; dim < value_size_; ++dim) sums_[h * value_size_ + dim] *= shrink;
+  }
+
+  void add_batch(int request, int first, int count) {
+    for (int i = 0; i < count; ++i) {
+      const Place column = place_of(first + i, p_.page_size);
+      const Place place = {page_of(p_.table, table_entry(p_.table, request, column.page)), column.token};
+      read_row(p_.key, place, kv_head_, key_.data());
+      read_row(p_.tail, place, kv_head_, key_.data() + p_.key.width);
+      if (p_.is_latent) memcpy(&values_[i * value_size_], key_.data(), value_size_ * sizeof(float));
+      else read_row(p_.value, place, kv_head_, &values_[i * value_size_]);
+      for (int64_t h = 0; h < heads_; ++h) {
+        logits_[h * kBatchKeys + i] = to_logit(p_, dot(&query_[h * key_size_], key_.data(), key_size_));
+      }
+    }
+    for (int64_t h = 0; h < heads_; ++h) {
+      const float* const logits = &logits_[h * kBatchKeys];
+      float peak = kLowestScore;
+      for (int i = 0; i < count; ++i) peak = greater(peak, logits[i]);
+      rebase(h, peak);
+      batch_sum_.assign(value_size_, 0);
+      for (int i = 0; i < count; ++i) {
+        const float weight = exp2f(logits[i] - base_[h]);
+        total_[h] += weight;
+        for (int64_t dim = 0; dim < value_size_; ++dim) batch_sum_[dim] += weight * values_[i * value_size_ + dim];
+      }
+      for (int64_t dim = 0; dim < value_size_; ++dim) sums_[h * value_size_ + dim] += batch_sum_[dim];
+    }
+  }
+
+  const Params& p_;
+  const int token_;
+  const uint32_t kv_head_;
+  const int64_t heads_, key_size_, value_size_;
+  std::vector<float> query_, key_, values_, logits_, batch_sum_, sums_, base_;
+  std::vector<double> total_;
+};
+
+inline Status run(const Params& p, Context& context) {
+  // All that can fail comes before any write.
+  Status status = Status::kOk;
+  const auto fail = [&](Fault fault, int64_t value) {
+    if (status == Status::kOk) status = context.fail(fault, value);
+  };
+  std::vector<int> owners(p.tokens, -1);
+  int64_t keys = 1;
+  for (int request = 0; request < p.requests && status == Status::kOk; ++request) {
+    const Queries queries = read_request(p, request, fail);
+    if (queries.count == 0) continue;
+    const Visible visible = Visible::to(p, queries);
+    for (int64_t column = 0; column * p.page_size < visible.end; ++column) {
+      if (visible.meets(column * p.page_size, p.page_size)) checked_page(p, table_entry(p.table, request, column), fail);
+    }
+    for (int i = 0; i < queries.count; ++i) owners[queries.first_row + i] = request;
+    keys = greater<int64_t>(keys, visible.end - visible.begin);
+  }
+  if (status != Status::kOk) return status;
+
+  const int64_t grain = kElementsPerThread / (keys * (p.key.width + p.value.width));
+  context.parallel_for(p.tokens * p.kv_heads, grain, [&](int64_t task) {
+    // Tokens vary fastest, so that each thread gets its share of a long request.
+    const int token = task % p.tokens, request = owners[token];
+    Group group(p, token, task / p.tokens);
+    if (request >= 0) {
+      const Queries queries = read_request(p, request);
+      const Visible visible = Visible::to(p, queries.part(token - queries.first_row, 1));
+      group.add_keys(request, 0, visible.sink_end);
+      group.add_keys(request, visible.begin, visible.end);
+      if (p.sinks.address && visible.end > 0) group.add_sinks();
+    }
+    group.store();
+  });
+  return Status::kOk;
+}
+
+}  // namespace jitkv

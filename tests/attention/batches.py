@@ -1,0 +1,134 @@
+"""Makes attention calls in which everything that must not be read is NaN or out of range."""
+
+from dataclasses import dataclass
+
+import torch
+
+from jitkv import reference
+from jitkv.reference.formats import LARGEST, pack_ds_mla
+from tests.oracle import moved
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, FNUZ, E5M2 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
+DS_MLA = "fp8_ds_mla"
+EVICTED = (-1, 0, 1 << 30)
+
+
+def _x_packed(key, value):
+    key = key.unflatten(3, (-1, 16 // key.itemsize)).permute(0, 2, 3, 1, 4)
+    return key.contiguous(), value.permute(0, 2, 3, 1).contiguous()
+
+
+# From K and V as [pages, page_size, heads, width].
+ARRANGE = {
+    "BNHD": lambda key, value: (key, value),
+    "BHD": lambda key, value: (key[:, 0], value[:, 0]),
+    "B2HND": lambda *both: (torch.stack(both, 1).transpose(2, 3).contiguous(), None),
+    "BHN(2D)": lambda *both: (torch.cat(both, -1).transpose(1, 2).contiguous(), None),
+    "BHDNd,BHDN": _x_packed,
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    heads: int = 8
+    kv_heads: int = 2
+    width: int = 64
+    value_width: int | None = None
+    page_size: int = 16
+    dtype: torch.dtype = BF16
+    cache: torch.dtype | str | None = None
+    scales: tuple = (None, None)  # of K and V: "tensor", "head", "page" or "token"
+    layout: str = "BNHD"  # "BND" for MLA
+
+    def call(self, lengths, queries=None, **options):
+        """The op's name, its positional arguments and its keywords."""
+        table, is_read = _table(lengths, queries or [1] * len(lengths), self.page_size, options)
+        tokens = sum(queries) if queries else len(lengths)
+        query = torch.randn(tokens, self.heads, self.width).to(self.dtype)
+        indices = table, torch.tensor(lengths, dtype=torch.int32)
+        if queries:
+            options["query_starts"] = torch.tensor([0, *queries]).cumsum(0)
+        key, key_scale = self._side(is_read, self.width, self.scales[0])
+        if self.layout == "BND":
+            options |= {"latent_size": self.value_width, "scale": key_scale}
+            options["cache_dtype"] = DS_MLA if self.cache == DS_MLA else None
+            return "decode_mla", [query, key[:, :, 0], *indices, self.width**-0.5], options
+        value, value_scale = self._side(is_read, self.value_width or self.width, self.scales[1])
+        options |= {"layout": self.layout, "key_scale": key_scale, "value_scale": value_scale}
+        return "decode", [query, *ARRANGE[self.layout](key, value), *indices], options
+
+    def _side(self, is_read, width, kind):
+        dtype, scale = self.cache or self.dtype, None
+        values = torch.randn(*is_read.shape, self.kv_heads, width)
+        if kind:
+            per_page = (len(is_read), 1, self.kv_heads)
+            shapes = {"tensor": (1,), "head": (self.kv_heads,), "page": per_page}
+            scale = 2 ** -(1 + 3 * torch.rand(shapes.get(kind, values.shape[:3])))
+        if dtype == DS_MLA:
+            stored = pack_ds_mla(values * 2 ** -(torch.arange(width) // 128 % 3.0))
+        elif dtype in LARGEST:
+            stored = reference.quantize(values, dtype, None if scale is None else scale[..., None])
+        else:
+            stored = values.to(dtype)
+        stored.view(torch.uint8)[~is_read] = 0x80 if dtype == FNUZ else 0xFF
+        if kind in ("page", "token"):
+            scale[~(is_read if kind == "token" else is_read.any(1))] = torch.nan
+        return stored, scale
+
+
+def _table(lengths, queries, page_size, options):
+    """A table of shuffled pages, and for each slot whether some query sees it."""
+    columns = max(-(-max(lengths) // page_size), 1) + 1
+    position = torch.arange(columns * page_size)
+    length, count = torch.tensor(lengths)[:, None], torch.tensor(queries)[:, None]
+    is_near = position > length - count - options.get("window", 1 << 40)
+    is_seen = (
+        (position < length) & (count > 0) & (is_near | (position < options.get("sink_tokens", 0)))
+    )
+    is_seen = is_seen.view(len(lengths), columns, page_size)
+    is_used = is_seen.any(2)
+    table = torch.tensor(EVICTED, dtype=torch.int32)[torch.randint(3, is_used.shape)]
+    table[is_used] = torch.randperm(int(is_used.sum()), dtype=torch.int32) + 1
+    scale, offset = options.get("page_scale", 1), options.get("page_offset", 0)
+    is_read = torch.zeros((int(is_used.sum()) + 1) * scale + offset, page_size, dtype=torch.bool)
+    is_read[table[is_used].long() * scale + offset] = is_seen[is_used]
+    return table, is_read
+
+
+def run(backend, op, args, options):
+    """The op's output and log-sum-exp, on the CPU."""
+    args, options = moved((args, options), backend.device)
+    meta_args, meta_options = moved_to_meta(args, options)
+    out = torch.full_like(
+        getattr(torch.ops.jitkv, op)(*meta_args, **meta_options), 7, device=backend.device
+    )
+    lse = torch.full(out.shape[:2], 7.0, device=backend.device)
+    getattr(torch.ops.jitkv, f"{op}_into")(out, lse, *args, **options)
+    return out.cpu(), lse.cpu()
+
+
+def moved_to_meta(args, options):
+    def move(value):
+        return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+    return map(move, args), {name: move(value) for name, value in options.items()}
+
+
+def assert_close(out, expected):
+    """Within about one rounding step of each row's largest value."""
+    assert out.shape == expected.shape
+    step = max(torch.finfo(out.dtype).eps, 2e-6)
+    excess = (out.double() - expected).abs() - 1.5 * step * expected.abs().amax(-1, keepdim=True)
+    wrong = (~(excess <= 0)).any(-1).nonzero()
+    assert not len(wrong), f"{len(wrong)} wrong rows, from {wrong[:4].tolist()}, by {excess.max()}"
+
+
+def check(backend, op, args, options):
+    """Compares a call with the float64 reference, and returns its output and log-sum-exp."""
+    out, lse = run(backend, op, args, options)
+    expected, expected_lse = getattr(reference, f"{op}_float64")(*args, **options)
+    assert_close(out, expected)
+    tolerance = max(torch.finfo(out.dtype).eps, 1e-5)
+    torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-6, atol=tolerance)
+    return out, lse

@@ -1,0 +1,71 @@
+"""Each kind of model, format, scale and layout against the float64 reference."""
+
+import pytest
+import torch
+
+from tests.attention.batches import DS_MLA, E4M3, E5M2, FNUZ, FP16, FP32, Model, check
+
+LENGTHS = [5, 0, 203, 16, 1, 49]
+QUERIES = [2, 0, 11, 1, 3, 8]
+TOKEN, PAGE, HEAD, TENSOR = "token", "page", "head", "tensor"
+
+
+def mla(heads, **options):
+    return Model(heads, 1, 576, 512, **{"page_size": 64, "layout": "BND", **options})
+
+
+# Each costs a build for each back end. A name that starts with "ragged" gets several queries.
+EVERYWHERE = {
+    "ragged, 80 wide, pages of 24": Model(6, 2, 80, page_size=24, dtype=FP16, layout="BHN(2D)"),
+    "e4m3 by token": Model(4, 1, 128, cache=E4M3, scales=(TOKEN, TOKEN), layout="B2HND"),
+    "ragged, fnuz, 256 wide": Model(
+        2, 2, 256, cache=FNUZ, scales=(PAGE, HEAD), page_size=1, layout="BHD"
+    ),
+    "mla, 656 bytes": mla(20, cache=DS_MLA),
+    "ragged, x-packed": Model(
+        10, 2, 48, 46, cache=torch.int8, scales=(TENSOR, PAGE), layout="BHDNd,BHDN"
+    ),
+}
+ON_A_GPU = {
+    "llama": Model(32, 8, 128),
+    "llama, e4m3": Model(32, 8, 128, cache=E4M3, scales=(TENSOR, TENSOR)),
+    "ragged llama": Model(32, 8, 128),
+    "ragged llama, e4m3 by token": Model(32, 8, 128, cache=E4M3, scales=(TOKEN, TOKEN)),
+    "gemma": Model(4, 1, 256),
+    "ragged gemma": Model(4, 1, 256),
+    "mha, 96 wide": Model(3, 3, 96, page_size=7),
+    "mqa, 71 heads": Model(71, 1, 64, dtype=FP16),
+    "e4m3, 80 wide": Model(7, 1, 80, dtype=FP16, cache=E4M3, scales=(HEAD, TOKEN)),
+    "e4m3, 96 wide": Model(16, 1, 96, cache=E4M3, scales=(TOKEN, None), page_size=128),
+    "e5m2": Model(cache=E5M2, scales=(PAGE, PAGE)),
+    "int8": Model(cache=torch.int8, scales=(TOKEN, TOKEN)),
+    "192/128": Model(8, 8, 192, 128, layout="BHN(2D)"),
+    "512/64": Model(8, 2, 512, 64, cache=E4M3),
+    "fp32": Model(dtype=FP32),
+    "fp16 query, bf16 cache": Model(dtype=FP16, cache=torch.bfloat16),
+    "mla": mla(16),
+    "mla, 128 heads": mla(128, dtype=FP16, page_size=1),
+    "mla, e4m3": mla(32, cache=E4M3, scales=(TENSOR,)),
+    "ragged mla, e4m3 by token": mla(16, cache=E4M3, scales=(TOKEN,)),
+    "ragged mla, 656 bytes, fp16": mla(16, cache=DS_MLA, dtype=FP16),
+    "mla, 256 + 64": Model(16, 1, 320, 256, layout="BND"),
+    "mla, 528 bytes": Model(16, 1, 512, 512, cache=DS_MLA, layout="BND"),
+}
+
+
+def check_model(backend, name, model, lengths):
+    queries = QUERIES if name.startswith("ragged") else None
+    check(backend, *model.call(lengths, queries, page_scale=2, page_offset=1))
+    if model.layout != "BND":
+        extras = {"sink_tokens": 3, "softcap": 2.0, "sinks": torch.randn(model.heads)}
+        check(backend, *model.call(lengths, queries, window=70, **extras))
+
+
+@pytest.mark.parametrize("name", EVERYWHERE)
+def test_model(backend, name):
+    check_model(backend, name, EVERYWHERE[name], LENGTHS)
+
+
+@pytest.mark.parametrize("name", [*EVERYWHERE, *ON_A_GPU])
+def test_model_with_long_requests(gpu, name):
+    check_model(gpu, name, {**EVERYWHERE, **ON_A_GPU}[name], [5, 0, 4999, 16, 1, 700])
