@@ -4,17 +4,21 @@ from . import reference
 from .build.errors import BuildError
 from .ops.aliasing import unalias
 from .ops.attention import compute_slots, decode, decode_into, decode_mla, decode_mla_into
+from .ops.copies import batched_copy, copy_pages, pinned_empty
 from .ops.faults import check
 from .ops.writes import write
 
 __all__ = [
     "BuildError",
+    "batched_copy",
     "check",
     "compute_slots",
+    "copy_pages",
     "decode",
     "decode_into",
     "decode_mla",
     "decode_mla_into",
+    "pinned_empty",
     "reference",
     "unalias",
     "write",

@@ -30,12 +30,15 @@ class Context {
  public:
   void* stream = nullptr;
   bool dependent_launch = false;
-  const int64_t* table = nullptr;  // the planner's list of words, where Params cannot hold them
+  int64_t* table = nullptr;  // a copy of the planner's list of words, where Params cannot hold them
   int64_t table_size = 0;
+  bool uses_host_tensors = false;  // set this if queued work touches the call's host tensors
   char message[384];
 
   // Uninitialised memory on the call's device, ordered on its stream.
   virtual void* workspace(int64_t bytes) = 0;
+  // Uninitialised host memory that the GPU can reach, kept until the call's work is done.
+  virtual void* pinned(int64_t bytes) = 0;
   virtual FaultSink fault_sink(FaultNote* (*allocate_note)()) = 0;
   // For host code: raises the IndexError that a GPU would have noted.
   virtual Status fail(Fault fault, int64_t value) = 0;

@@ -1,5 +1,6 @@
 // The services that a kernel's host code gets from torch, without naming a GPU vendor.
 #pragma once
+#include <ATen/core/CachingHostAllocator.h>
 #include <dlfcn.h>
 
 #include "dispatcher/faults.h"
@@ -35,6 +36,25 @@ class CallContext final : public Context {
   void* workspace(int64_t bytes) override {
     held_.push_back(at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte)));
     return held_.back().data_ptr();
+  }
+
+  void* pinned(int64_t bytes) override {
+    const auto options = at::TensorOptions(at::kByte).pinned_memory(!device_.is_cpu());
+    held_.push_back(at::empty({bytes}, options));
+    keep_until_done(held_.back());
+    return held_.back().data_ptr();
+  }
+
+  // Stops torch from reusing an argument's pinned memory before the stream has passed this call.
+  void keep_until_done(const c10::IValue& argument) const {
+    if (device_.is_cpu()) return;
+    if (argument.isList()) {
+      for (const c10::IValue& item : argument.toListRef()) keep_until_done(item);
+    } else if (argument.isTensor() && argument.toTensor().is_cpu()) {
+      const c10::DataPtr& memory = argument.toTensor().storage().data_ptr();
+      const c10::Stream current = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+      at::getHostAllocator(device_.type())->record_event(memory.get(), memory.get_context(), current);
+    }
   }
 
   FaultSink fault_sink(FaultNote* (*allocate_note)()) override {

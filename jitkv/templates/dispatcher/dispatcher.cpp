@@ -50,7 +50,7 @@ class Op {
       if (!fresh->debug) remember(fresh);
       plan = fresh.get();
     }
-    run(*plan, registers);
+    run(*plan, arguments, registers);
     torch::jit::drop(stack, count);
     if (output.defined()) stack.emplace_back(std::move(output));
   }
@@ -87,7 +87,7 @@ class Op {
     return plan;
   }
 
-  void run(const Plan& plan, const Words& registers) {
+  void run(const Plan& plan, Arguments arguments, const Words& registers) {
     if (plan.launches.empty()) return;
     c10::DeviceGuard guard(plan.device);
     CallContext context(plan, id_);
@@ -98,6 +98,9 @@ class Op {
       context.table = words.end() - launch.table_size;
       context.table_size = launch.table_size;
       const Status status = launch.run(words.data(), &context);
+      if (context.uses_host_tensors) {
+        for (const c10::IValue& argument : arguments) context.keep_until_done(argument);
+      }
       TORCH_CHECK_VALUE(status != Status::kValueError, "jitkv.", name_, ": ", context.message);
       TORCH_CHECK_INDEX(status != Status::kIndexError, "jitkv.", name_, ": ", context.message);
       TORCH_CHECK(status == Status::kOk, "jitkv.", name_, ": ", context.message);

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/SmallVector.h>
 
 #include <vector>
@@ -59,7 +60,10 @@ inline void append_signature(const c10::IValue& value, Words& words) {
     words.append(text.size() / 8 + 1, 0);
     memcpy(&words[start], text.data(), text.size());
   } else if (value.isDevice()) {
-    const c10::Device device = value.toDevice();
+    c10::Device device = value.toDevice();
+    if (device.is_cuda() && !device.has_index() && c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
+      device = c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
+    }
     words.push_back(6 | int64_t(device.type()) << 8 | int64_t(uint8_t(device.index())) << 16);
   } else {
     const auto items = value.toListRef();

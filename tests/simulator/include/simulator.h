@@ -60,6 +60,7 @@ struct Fragments {
 // Memory with red zones, which kernels may not touch.
 void* allocate(size_t bytes);
 void release(void*);
+bool owns(const void* pointer);
 
 struct Float8 {
   int mantissa_bits;

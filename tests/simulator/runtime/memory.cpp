@@ -79,6 +79,13 @@ void release(void* pointer) {
   allocations.erase(found);
 }
 
+bool owns(const void* pointer) {
+  const std::lock_guard lock(allocations_mutex);
+  const auto found = allocations.upper_bound(uintptr_t(pointer));
+  return found != allocations.end() && uintptr_t(pointer) >= found->second.begin &&
+         uintptr_t(pointer) < found->second.end;
+}
+
 void begin_checking() {
   allocations_mutex.lock();
   last_hit = {};

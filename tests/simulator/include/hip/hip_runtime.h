@@ -109,6 +109,17 @@ inline hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned) {
   return *device = host, hipSuccess;
 }
 
+// What the simulator allocated counts as pinned; other memory, such as numpy's, is pageable.
+enum hipMemoryType { hipMemoryTypeUnregistered, hipMemoryTypeHost };
+struct hipPointerAttribute_t {
+  hipMemoryType type;
+  void* devicePointer;
+};
+inline hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void* pointer) {
+  if (!simulator::owns(pointer)) return hipErrorInvalidValue;
+  return *attributes = {hipMemoryTypeHost, (void*)pointer}, hipSuccess;
+}
+
 enum hipMemcpyKind { hipMemcpyHostToDevice = 1, hipMemcpyDeviceToHost, hipMemcpyDefault = 4 };
 inline hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind,
                                  hipStream_t = nullptr) {

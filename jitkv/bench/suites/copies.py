@@ -1,0 +1,198 @@
+"""Copies of shuffled pieces, within a GPU and over its link to the host."""
+
+import functools
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from jitkv.bench import EAGER, SELF_TIMED, Call, Case, peers
+from jitkv.bench.case import Contender
+from jitkv.ops.copies import pinned_empty
+
+KIB, MIB = 1 << 10, 1 << 20
+MEMCPY = "one memcpy"
+ROUTES = {"D2D": (False, False), "H2D": (True, False), "D2H": (False, True)}
+_SGLANG_ROW_BYTES = 2 * KIB
+_PRODUCTS, _OFFLOADS = 8, 8
+_LAYOUTS = {"NHD": ["BNHD"] * 2, "x-packed": ["BHDNd", "BHDN"]}
+_PAGE_SHAPES: dict[str, list[tuple[int, ...]]] = {
+    "NHD": [(16, 8, 128)] * 2,
+    "x-packed": [(8, 16, 16, 8), (8, 128, 16)],
+}
+
+
+@functools.cache
+def _pool(role: str, nbytes: int, on_host: bool, device: torch.device) -> Tensor:
+    pool = torch.randint(256, (nbytes,), dtype=torch.uint8, device=device)
+    return pinned_empty(nbytes, dtype=torch.uint8).copy_(pool) if on_host else pool
+
+
+def _pool_bytes(device: torch.device) -> int:
+    return 512 * MIB if device.type == "cuda" else 64 * MIB
+
+
+class Pieces:
+    """Two pools of pages, and which pages go where."""
+
+    def __init__(self, route: str, pieces: int, piece_bytes: int, device: torch.device) -> None:
+        self.device, self.piece_bytes = device, piece_bytes
+        self.touches_host = any(ROUTES[route])
+        self.source, self.target = (
+            _pool("host" if host else role, _pool_bytes(device), host, device).view(-1, piece_bytes)
+            for role, host in zip(("source", "target"), ROUTES[route], strict=True)
+        )
+        self.pages = [torch.randperm(len(self.source))[:pieces] for _ in range(2)]
+
+    def addresses(self) -> list[Tensor]:
+        pools = zip((self.source, self.target), self.pages, strict=True)
+        return [pool.data_ptr() + pages * self.piece_bytes for pool, pages in pools]
+
+
+def _copy_pages(lists: torch.device, pieces: Pieces) -> Call:
+    pages = (pages.to(lists) for pages in pieces.pages)
+    return partial(torch.ops.jitkv.copy_pages, [pieces.source], [pieces.target], *pages)
+
+
+def _batched_copy(lists: torch.device, pieces: Pieces) -> Call:
+    addresses = (addresses.to(lists) for addresses in pieces.addresses())
+    size = torch.tensor([pieces.piece_bytes], device=lists)
+    # Addresses on the device do not tell the host which memory they are in.
+    max_blocks = 4 if pieces.touches_host and lists.type != "cpu" else 0
+    return partial(torch.ops.jitkv.batched_copy, *addresses, size, pieces.device, max_blocks)
+
+
+def _memcpy(pieces: Pieces) -> Call:
+    length = len(pieces.pages[0])
+    start = min(int(pieces.pages[0][0]), len(pieces.source) - length)
+    span = slice(start, start + length)
+    return partial(pieces.target[span].copy_, pieces.source[span], non_blocking=True)
+
+
+def _vllm(pieces: Pieces) -> Call:
+    sizes = torch.full_like(pieces.pages[0], pieces.piece_bytes)
+    return partial(peers.vllm().swap_blocks_batch, *pieces.addresses(), sizes)
+
+
+def _sglang(pieces: Pieces) -> Call:
+    rows = torch.arange(pieces.piece_bytes // _SGLANG_ROW_BYTES, device=pieces.device)
+    source, target = (
+        (pages.to(pieces.device)[:, None] * len(rows) + rows).flatten() for pages in pieces.pages
+    )
+    return partial(
+        peers.sglang("hicache").transfer_hicache_one_layer_mla,
+        *(pieces.target.view(-1, _SGLANG_ROW_BYTES), target),
+        *(pieces.source.view(-1, _SGLANG_ROW_BYTES), source),
+    )
+
+
+def _product_beside(offload: Contender | None, pieces: Pieces) -> Call:
+    """Microseconds for a matrix product while offloads run on another stream."""
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=pieces.device)
+    product, side = torch.empty_like(matrix), torch.cuda.Stream(pieces.device)
+
+    def call() -> float:
+        torch.mm(matrix, matrix, out=product)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        copies_done = torch.cuda.Event()
+        with torch.cuda.stream(side):
+            if offload:
+                copy = offload(pieces)
+                torch.cuda.synchronize()
+                for _ in range(_OFFLOADS):
+                    copy()
+            copies_done.record()
+        start.record()
+        for _ in range(_PRODUCTS):
+            torch.mm(matrix, matrix, out=product)
+        end.record()
+        end.synchronize()
+        outlasted = offload is not None and copies_done.query()
+        side.synchronize()
+        if outlasted:
+            raise RuntimeError("the offloads ended before the products did")
+        return start.elapsed_time(end) * 1e3 / _PRODUCTS
+
+    return call
+
+
+def _layers(layout: str, on_host: bool, device: torch.device) -> tuple[list[Tensor], list[str]]:
+    """K and V of 32 layers of Llama-3-8B, with their layouts. A host pool is page-first."""
+    role = "host" if on_host else "source" if layout == "NHD" else "target"
+    pool = _pool(role, _pool_bytes(device), on_host, device).view(torch.bfloat16)
+    page = 16 * 8 * 128
+    planes = pool.view(-1, 64, page).unbind(1) if on_host else pool.view(64, -1, page).unbind(0)
+    shapes, layouts = _PAGE_SHAPES[layout], _LAYOUTS[layout]
+    return [plane.view(-1, *shapes[i % 2]) for i, plane in enumerate(planes)], layouts * 32
+
+
+def _copy_layers(route: str, layouts: tuple[str, str], device: torch.device, _: object) -> Call:
+    (src, src_layouts), (dst, dst_layouts) = (
+        _layers(layout, host, device) for layout, host in zip(layouts, ROUTES[route], strict=True)
+    )
+    pages = torch.randperm(len(src[0])).view(2, -1)
+    return partial(torch.ops.jitkv.copy_pages, src, dst, *pages, src_layouts, dst_layouts)
+
+
+def _size_name(pieces: int, piece_bytes: int) -> str:
+    size = f"{piece_bytes // MIB} MiB" if piece_bytes >= MIB else f"{piece_bytes // KIB} KiB"
+    return f"{pieces} x {size}"
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    on_gpu, host = device.type == "cuda", torch.device("cpu")
+    total = _pool_bytes(device) // 2
+    contenders: dict[str, Contender] = {
+        "jitkv": partial(_batched_copy, device),
+        "jitkv pages": partial(_copy_pages, device),
+        "sglang": _sglang,
+        MEMCPY: _memcpy,
+    }
+    if on_gpu:
+        contenders["jitkv host lists"] = partial(_batched_copy, host)
+        contenders["jitkv pages host lists"] = partial(_copy_pages, host)
+    routes = list(ROUTES) if on_gpu else ["D2D"]
+    for route in routes:
+        passes = 1 if any(ROUTES[route]) else 2  # Within a device, bytes read plus bytes written.
+
+        def case(name: str, pieces: int, size: int, route: str = route) -> partial[Case]:
+            setup = partial(Pieces, route, pieces, size, device)
+            return partial(Case, f"{route} {name}", _size_name(pieces, size), setup, ceiling=MEMCPY)
+
+        with_vllm = {**contenders, "vllm": _vllm}  # Its copy cannot be captured.
+        for size in (4 * KIB, 32 * KIB, 2 * MIB):
+            yield case("bulk", total // size, size)(with_vllm, 1, passes * total, methods=(EAGER,))
+        for pages in (1, 16, 256):
+            few, nbytes = case("pages", pages, 32 * KIB), passes * pages * 32 * KIB
+            yield few(contenders, 8, nbytes)
+            if on_gpu:
+                few = case("pages eager", pages, 32 * KIB)
+                yield few(with_vllm, 8, nbytes, methods=(EAGER,))
+        for layout in ("NHD", "x-packed"):
+            layouts = (layout, "NHD") if route == "D2H" else ("NHD", layout)
+            yield Case(
+                f"{route} 32 layers",
+                " to ".join(layouts),
+                partial(Pieces, route, total // MIB, MIB, device),
+                {"jitkv": partial(_copy_layers, route, layouts, device), MEMCPY: _memcpy},
+                nbytes=passes * total,
+                ceiling=MEMCPY,
+                methods=(EAGER,),
+            )
+    if on_gpu:
+        offloads: dict[str, Contender | None] = {
+            "no copy": None,
+            "jitkv": partial(_copy_pages, device),
+            "sglang": _sglang,
+            MEMCPY: _memcpy,
+        }
+        yield Case(
+            "matrix product beside D2H",
+            "8192 cubed",
+            partial(Pieces, "D2H", total // (32 * KIB), 32 * KIB, device),
+            {name: partial(_product_beside, offload) for name, offload in offloads.items()},
+            layers=3,
+            ceiling="no copy",
+            methods=(SELF_TIMED,),
+        )

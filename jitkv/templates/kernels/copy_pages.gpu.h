@@ -1,0 +1,71 @@
+// copy_pages, with a pool or a list on a GPU.
+#include "copies/page_checks.h"
+#include "copies/staging.gpu.h"
+
+namespace jitkv {
+
+JITKV_PARAMS;
+
+inline int64_t block_limit(const Params& p, const Group& group) {
+  const bool crosses_link = group.on_host[kSrc] || group.on_host[kDst];
+  return p.max_blocks || !crosses_link ? p.max_blocks : kLinkBlocks;
+}
+
+inline Status copy_groups(const Params& p, Context& context, PageLists pages, const bool* staged) {
+  if (pages.count == 0) return Status::kOk;
+  const Groups groups = groups_of(context);
+  // Staged groups go first, while the stream is idle and the lists are on the host.
+  int index = 0, direct = 0;
+  for (Group* group = groups.first; group != groups.end; group = group->next()) {
+    if (!staged[index++]) ++direct;
+    else JITKV_TRY(copy_pages_staged(context, *group, pages, block_limit(p, *group)));
+  }
+  if (!direct) return Status::kOk;
+  JITKV_TRY(upload_lists(context, pages.lists, pages.count, kPageListWords, p.max_blocks));
+  index = 0;
+  for (Group* group = groups.first; group != groups.end; group = group->next()) {
+    if (staged[index++]) continue;
+    JITKV_TRY(copy_pages_on_device(context, group->nest, group->pairs(), group->pair_count, pages,
+                                   block_limit(p, *group)));
+  }
+  return Status::kOk;
+}
+
+inline Status run(const Params& p, Context& context) {
+  PageLists pages{{list_of(p.src_pages), list_of(p.dst_pages)}, p.count,
+                  {p.src_pool_pages, p.dst_pool_pages}};
+  const Groups groups = groups_of(context);
+
+  // 1. Find the pageable pools. Whether memory is pinned can change between calls.
+  Scratch<bool> staged(p.groups);
+  bool any_staged = false;
+  int index = 0;
+  for (Group* group = groups.first; group != groups.end; group = group->next()) {
+    any_staged |= staged[index++] = !map_host_pools(*group, pages.pool_pages);
+    if (group->on_host[kSrc] || group->on_host[kDst]) context.uses_host_tensors = true;
+  }
+  if (any_staged && is_capturing(context)) {
+    return context.fail(Status::kValueError,
+                        "expected pinned host tensors while a graph is captured, got pageable "
+                        "memory; allocate them with jitkv.pinned_empty");
+  }
+  if (any_staged || (p.debug && !is_capturing(context))) {
+    JITKV_TRY(download_lists(context, pages.lists, pages.count));
+  }
+  if (!pages.lists[kSrc].on_host || !pages.lists[kDst].on_host) {
+    return copy_groups(p, context, pages, staged);
+  }
+
+  // 2. Check host lists. A page past the end is noted, as a kernel would, and the rest are copied.
+  const CheckedPages checked(pages.lists, pages.count, pages.pool_pages);
+  JITKV_TRY(checked.check_independent(context, groups));
+  if (checked.outside >= 0) {
+    const FaultSink sink = fault_sink(context);
+    *sink.note = {checked.outside, sink.op, Fault::kPage};
+  }
+  pages.count = checked.count;
+  for (int side : {kSrc, kDst}) pages.lists[side] = checked.lists[side];
+  return copy_groups(p, context, pages, staged);
+}
+
+}  // namespace jitkv

@@ -1,0 +1,40 @@
+// What copies ask of NVIDIA's runtime. The AMD header of this name offers the same.
+#pragma once
+#include "platform/base.h"
+
+// Lets a kernel index its arguments where they lie, with no copy to local memory.
+#define JITKV_IN_PLACE const __grid_constant__
+
+namespace jitkv {
+
+// Room for lists among a kernel's arguments, which were limited to 4 KB before CUDA 12.1.
+constexpr int kMostArgumentWords = CUDART_VERSION >= 12010 ? 1040 : 440;
+// Full blocks that keep enough loads in flight to fill the link to the host.
+constexpr int kLinkBlocks = 4;
+
+inline cudaPointerAttributes attributes_of(char* address) {
+  cudaPointerAttributes attributes{};
+  if (cudaPointerGetAttributes(&attributes, address) != cudaSuccess) cudaGetLastError();
+  return attributes;
+}
+
+// Where the GPU sees this host memory; null if it is pageable.
+inline char* mapped_address(char* address) {
+  const cudaPointerAttributes attributes = attributes_of(address);
+  const bool pageable = attributes.type == cudaMemoryTypeUnregistered;
+  return pageable ? nullptr : static_cast<char*>(attributes.devicePointer);
+}
+
+inline bool is_pinned(char* address) { return attributes_of(address).type == cudaMemoryTypeHost; }
+
+inline bool is_capturing(Context& context) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status);
+  return status != cudaStreamCaptureStatusNone;
+}
+
+inline Status wait_for_stream(Context& context) {
+  return status_of(context, cudaStreamSynchronize(static_cast<cudaStream_t>(context.stream)));
+}
+
+}  // namespace jitkv
