@@ -6,7 +6,8 @@ from .ops.aliasing import unalias
 from .ops.attention import compute_slots, decode, decode_into, decode_mla, decode_mla_into
 from .ops.copies import batched_copy, copy_pages, pinned_empty
 from .ops.faults import check
-from .ops.writes import write
+from .ops.gather import gather
+from .ops.writes import rotary_write, write, write_quantized
 
 __all__ = [
     "BuildError",
@@ -18,8 +19,11 @@ __all__ = [
     "decode_into",
     "decode_mla",
     "decode_mla_into",
+    "gather",
     "pinned_empty",
     "reference",
+    "rotary_write",
     "unalias",
     "write",
+    "write_quantized",
 ]

@@ -26,7 +26,8 @@ class Operand:
         def per_axis(opcode: Opcode, values: Sequence[int]) -> list[Int]:
             return [program.emit(n, opcode, argument, item, axis) for axis, n in enumerate(values)]
 
-        address = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
+        offset = int(tensor.storage_offset()) * tensor.itemsize
+        address = offset if tensor.is_meta else tensor.data_ptr()
         return Operand(
             name,
             tensor.dtype,

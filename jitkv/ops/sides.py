@@ -16,6 +16,7 @@ from .operand import Operand
 from .scales import Scale, resolve_scale
 from .views import ACCESS_BYTES, as_rows, cache_params, check_dtype, rows_params
 
+MAX_HEAD_IN_REGISTERS = 4096  # where a kernel needs a whole head at once
 _TOKEN_LANES = 16
 
 
@@ -36,6 +37,7 @@ class Side:
     scale: Scale
     scaling: Scaling
     scale_max: float = 0.0
+    batch_gap: Int = 0  # of a [batch, sequence] source: extra bytes between two sequences
 
     def vector(self, call: Call) -> int:
         """How many dims a GPU thread moves at once."""
@@ -54,7 +56,7 @@ class Side:
             "vector": vector,
             "scaling": self.scaling,
             "scale_max": self.scale_max,
-            "rows": rows_params(call, self.rows, vector, format),
+            "rows": rows_params(call, self.rows, vector, format, self.batch_gap),
             "cache": cache_params(call, self.cache, vector, format),
             "scale": self.scale.params(call),
         }

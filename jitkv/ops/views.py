@@ -48,13 +48,15 @@ def widest_access(limit: int, run: int, alignment: Int, itemsize: int) -> int:
     return access
 
 
-def rows_params(call: Call, rows: Operand, vector: int = 1, format: Format | None = None) -> Params:
+def rows_params(
+    call: Call, rows: Operand, vector: int = 1, format: Format | None = None, other_stride: Int = 0
+) -> Params:
     """A [tokens, heads, width] tensor, read or written `vector` elements at a time."""
     token_stride, head_stride, dim_stride = rows.strides
     if rows.shape[1] == 1:
         head_stride = 0
     is_dense = dim_stride == rows.itemsize
-    alignment = rows.address | token_stride | head_stride
+    alignment = rows.address | token_stride | head_stride | other_stride
     return {
         "address": Pointer(rows.address),
         "format": format or Format(rows.dtype),

@@ -29,23 +29,27 @@ JITKV_DEVICE float tile_scale(float amax) {
   return bits_float((float_bits(exact) + 0x7fffff) & kInfinityBits);
 }
 
+struct Divisor {
+  float value, reciprocal;
+  JITKV_DEVICE Divisor(float value) : value(value), reciprocal(1.f / value) {}
+};
+
 // x / scale, as IEEE division gives it wherever an 8-bit format can tell the difference.
 // A GPU's own division branches once per element, which serialises them. From a correctly rounded
 // reciprocal, one correction makes a quotient faithful and a second makes it exact (Markstein).
 template <int N>
-JITKV_DEVICE Floats<N> divide(Floats<N> x, float scale) {
-  if (scale > 0x1p-45f && scale < 0x1p45f) {  // so that no remainder underflows
-    const float reciprocal = 1.f / scale;
+JITKV_DEVICE Floats<N> divide(Floats<N> x, Divisor scale) {
+  if (scale.value > 0x1p-45f && scale.value < 0x1p45f) {  // so that no remainder underflows
     JITKV_UNROLL
     for (int i = 0; i < N; ++i) {
-      const float rough = x[i] * reciprocal;
-      const float faithful = fmaf(-fmaf(rough, scale, -x[i]), reciprocal, rough);
-      const float exact = fmaf(-fmaf(faithful, scale, -x[i]), reciprocal, faithful);
+      const float rough = x[i] * scale.reciprocal;
+      const float faithful = fmaf(-fmaf(rough, scale.value, -x[i]), scale.reciprocal, rough);
+      const float exact = fmaf(-fmaf(faithful, scale.value, -x[i]), scale.reciprocal, faithful);
       x[i] = fabsf(rough) < 0x1p20f ? exact : rough;  // the corrections turn infinity into NaN
     }
   } else {
     JITKV_UNROLL
-    for (int i = 0; i < N; ++i) x[i] /= scale;
+    for (int i = 0; i < N; ++i) x[i] /= scale.value;
   }
   return x;
 }

@@ -43,7 +43,7 @@ JITKV_DEVICE void store_cached(const Cache& cache, Place place, uint32_t head, u
 
 // Into the cache's format: a bit copy, a cast, or a division by the scale and a cast.
 template <class Side>
-JITKV_DEVICE CachePack<Side> to_cache(const RowPack<Side>& pack, float scale) {
+JITKV_DEVICE CachePack<Side> to_cache(const RowPack<Side>& pack, Divisor scale) {
   constexpr Format kFormat = decltype(Side::cache)::format;
   if constexpr (decltype(Side::rows)::format == kFormat) return pack;
   else if constexpr (Side::scaling == Scaling::kNone) return to_pack<kFormat>(to_floats(pack));
@@ -55,6 +55,12 @@ JITKV_DEVICE CachePack<Side> to_cache(const RowPack<Side>& pack, float scale) {
 struct RowThread {
   int64_t token;
   uint32_t head, lane;
+
+  // Where the thread's vector number `step` begins.
+  template <class Params>
+  JITKV_DEVICE uint32_t dim(const Params& p, int step, int vector) const {
+    return (step * uint32_t(p.lanes) + lane) * vector;
+  }
 };
 
 template <class Params>

@@ -13,15 +13,11 @@ struct SideWriter {
   RowPack<Side> packs[kSteps];
   float scale = 1.f;
 
-  static JITKV_DEVICE uint32_t dim_of(const Params& p, RowThread me, int step) {
-    return (step * uint32_t(p.lanes) + me.lane) * kVector;
-  }
-
   JITKV_DEVICE void load(const Params& p, const Side& side, RowThread me, int64_t token) {
     if constexpr (Side::present) {
       JITKV_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        const uint32_t dim = dim_of(p, me, step);
+        const uint32_t dim = me.dim(p, step, kVector);
         if (dim < side.width) packs[step] = load_row<kVector>(side.rows, token, me.head, dim);
       }
       // A scale that does not depend on the slot need not wait for it.
@@ -50,7 +46,7 @@ struct SideWriter {
       if constexpr (Side::transposes) pattern = slot_pattern<kVector>(slot);
       JITKV_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        const uint32_t dim = dim_of(p, me, step);
+        const uint32_t dim = me.dim(p, step, kVector);
         const bool has_dim = dim < side.width;
         if constexpr (Side::transposes) {
           store_transposed(side.cache, pattern, slot, p.page_size, me.head, dim, has_dim,
@@ -67,7 +63,7 @@ struct SideWriter {
     if constexpr (Side::scaling == Scaling::kPerToken) {
       if (me.lane == 0) at<float>(scale_address(side.scale, place, me.head)) = scale;
     } else if constexpr (Side::scaling == Scaling::kPerTile) {
-      const uint32_t dim = dim_of(p, me, 0);
+      const uint32_t dim = me.dim(p, 0, kVector);
       if (dim % kTileWidth == 0) at<float>(tile_scale_address(side.cache, place, me.head, dim)) = scale;
     } else if constexpr (Side::scaling == Scaling::kGiven) {
       if (side.scale.kind >= kPageScale) scale = load_scale(side.scale, place, me.head);

@@ -18,6 +18,7 @@ JITKV_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor(x, mask); 
 JITKV_DEVICE uint32_t shuffle(uint32_t x, int lane) { return __shfl(x, lane); }
 JITKV_DEVICE float shuffle(float x, int lane) { return __shfl(x, lane); }
 JITKV_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
+JITKV_DEVICE int lowest_lane(uint64_t votes) { return __builtin_ctzll(votes); }
 JITKV_DEVICE void sync_wave() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
