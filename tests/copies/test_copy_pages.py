@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 import jitkv
 from jitkv import reference
 from tests.copies.data import noise, same_bytes
-from tests.oracle import assert_matches_reference, assert_same_storages, marked, moved
+from tests.oracle import (
+    assert_matches_reference,
+    assert_same_storages,
+    marked,
+    moved,
+    storage_bytes,
+)
 
 SRC_PAGES, DST_PAGES = torch.tensor([5, 0, -1, 5, 2]), torch.tensor([1, 7, 3, 4, -2])
 PLACES = "device", "pinned", "pageable"
@@ -89,6 +95,23 @@ def pool_pairs(draw):
 def test_any_layouts_strides_and_offsets(addressing_backend, pair, max_blocks):
     (src, src_layout), (dst, dst_layout) = pair
     check(addressing_backend, [src], [dst], [src_layout], [dst_layout], max_blocks=max_blocks)
+
+
+@settings(max_examples=40)
+@given(pair=pool_pairs(), route=st.permutations(PLACES))
+def test_any_layouts_over_any_route(memory, pair, route):
+    pools, layouts = zip(*pair, strict=True)
+    src, dst = (
+        memory.put(storage_bytes(pool), place)
+        .view(pool.dtype)
+        .as_strided(pool.shape, pool.stride(), pool.storage_offset())
+        for pool, place in zip(pools, route, strict=False)
+    )
+    jitkv.copy_pages(src, dst, SRC_PAGES, DST_PAGES, *layouts)
+    memory.wait()
+    reference.copy_pages([pools[0]], [pools[1]], SRC_PAGES, DST_PAGES, *layouts)
+    expected = storage_bytes(pools[1])
+    assert same_bytes(storage_bytes(dst)[: len(expected)], expected)
 
 
 def test_a_warm_plan_does_not_serve_a_worse_alignment(addressing_backend):

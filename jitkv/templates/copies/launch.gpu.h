@@ -49,7 +49,7 @@ struct Arguments {
 
 // In a kernel, a host list's address is an offset into the argument words.
 JITKV_DEVICE int64_t entry_of(const List& list, const int64_t* words, uint32_t i) {
-  if (!list.on_host) return list[i];
+  if (!list.on_host) return wait_for_previous_kernel(), list[i];
   return words[(uint32_t(reinterpret_cast<uintptr_t>(list.address)) + i * uint32_t(list.stride)) / 8];
 }
 
@@ -59,11 +59,12 @@ JITKV_KERNEL(kFullBlockThreads) void copy_kernel(JITKV_IN_PLACE Arguments<Job, k
   const uint32_t teams_per_block = blockDim.x / kTeamThreads, team = threadIdx.x / kTeamThreads;
   const uint32_t first = blockDim.x == kFullBlockThreads ? team * gridDim.x + blockIdx.x
                                                          : blockIdx.x * teams_per_block + team;
-  // The next kernel is never released early: other libraries read old pages before their own wait.
-  wait_for_previous_kernel();
+  // A job waits only when it first needs global memory. The next kernel is never released early:
+  // other libraries read old pages before their own wait.
   for (uint32_t item = first; item < arguments.items; item += gridDim.x * teams_per_block) {
     arguments.job.copy(arguments.words, item, threadIdx.x % kTeamThreads);
   }
+  wait_for_previous_kernel();  // even with nothing to copy, or the next could overtake that one
 }
 
 JITKV_KERNEL(kFullBlockThreads) void move_list_kernel(List list, int64_t count, int64_t* entries) {

@@ -89,12 +89,14 @@ struct PageJob {
     const int64_t from = entry_of(lists[kSrc], words, item), to = entry_of(lists[kDst], words, item);
     if (from < 0 || to < 0) return;
     if (from >= pool_pages[kSrc] || to >= pool_pages[kDst]) {
+      wait_for_previous_kernel();
       if (start + lane == 0) report(sink, Fault::kPage, from >= pool_pages[kSrc] ? from : to);
       return;
     }
     char* const src = pair.address[kSrc] + from * pair.page_stride[kSrc];
     char* const dst = pair.address[kDst] + to * pair.page_stride[kDst];
     const uint32_t first = start + lane, end = lesser(start + chunk_units, units);
+    wait_for_previous_kernel();
     if (tile_size == 1) {
       if (width == sizeof(Vector)) move<Vector>(src, dst, first, end);
       else move<uint64_t>(src, dst, first, end);

@@ -77,6 +77,7 @@ struct TaskJob {
     // 2. Chunks shrink until every team has one.
     const int64_t steps = (body + (int64_t(kStepBytes) << team_shift) - 1) / kStepBytes >> team_shift;
     const int chunk = int(lesser(steps, kLoadsInFlight)) * kStepBytes;
+    wait_for_previous_kernel();
     for (int64_t start = int64_t(team) * chunk; start < body; start += int64_t(chunk) << team_shift) {
       const int64_t offset = head + start + lane * kVectorBytes;
       const int bytes = int(lesser(body - start, chunk)) - int(lane) * kVectorBytes;
