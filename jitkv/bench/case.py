@@ -26,6 +26,7 @@ class Case:
     nbytes: int = 0  # Moved by one call, for GB/s.
     ceiling: str | None = None  # The contender that is a hardware limit and no peer.
     methods: tuple[Method, ...] = (BACK_TO_BACK, SPACED)
+    tokens: int = 0  # Produced by one call, for tokens/s.
 
     @property
     def name(self) -> str:

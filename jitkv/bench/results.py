@@ -28,6 +28,7 @@ class Row:
     method: str
     nbytes: int
     ceiling: str | None
+    tokens: int = 0
     microseconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
@@ -84,6 +85,10 @@ class Table:
     def format(self, row: Row) -> str:
         cells = [_cell(row, name) for name in self._contenders]
         lines = [self._line(f"{row.group}, {row.size}", row.method, cells + _summary(row))]
+        if row.tokens:
+            times = (row.microseconds.get(name) for name in self._contenders)
+            rates = [f"{row.tokens * 1e6 / us:.1f}" if us else "" for us in times]
+            lines.append(self._line("  tokens/s", "", rates + [""] * len(self._SUMMARY)))
         lines += [format_error(name, error) for name, error in row.errors.items()]
         return "\n".join(lines)
 

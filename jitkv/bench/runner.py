@@ -65,7 +65,7 @@ def build(case: Case, device: torch.device) -> dict[str, str]:
 def measure(suite: str, case: Case, device: torch.device) -> Iterator[Row]:
     ready, errors = _prepare(case, device, case.layers)
     for method in case.methods:
-        row = Row(suite, case.group, case.size, method.name, case.nbytes, case.ceiling)
+        row = Row(suite, case.group, case.size, method.name, case.nbytes, case.ceiling, case.tokens)
         row.errors.update(errors)
         for name, calls in ready.items():
             with _noting_errors(row.errors, name):

@@ -1,5 +1,6 @@
 """The bench's machinery, on a suite of its own. Nothing here asserts a speed."""
 
+import dataclasses
 import json
 
 import pytest
@@ -45,6 +46,21 @@ def test_table_and_json_compare_with_the_fastest_peer_and_the_ceiling(use_cases,
     assert error == "  ! bad: RuntimeError: no such kernel"
     (row,) = Results.load(tmp_path / "r.json").rows
     assert row.microseconds == {"jitkv": 4.0, "slow": 40.0, "fast": 6.0, "copy": 3.0}
+
+
+def test_tokens_per_second(use_cases, capsys):
+    use_cases(dataclasses.replace(toy(jitkv=takes(2e5), peer=takes(8e5)), tokens=10))
+    assert run("bench", "--device", "cpu") == 0
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["tokens/s", "50.0", "12.5"]
+
+
+def test_the_smallest_write_and_copy_cases_run(tmp_path):
+    cases = "bf16 NHD, 8 heads, 1 token$|, 1 x 32 KiB"
+    options = "--device", "cpu", "--cases", cases, "--json", tmp_path / "r.json"
+    assert run("bench", "write", "copies", *options) == 0
+    write, copy = Results.load(tmp_path / "r.json").rows
+    assert write.microseconds.keys() == {"jitkv", "index_put_", "dense copy"}
+    assert copy.microseconds.keys() == {"jitkv", "jitkv pages", "one memcpy"}
 
 
 @pytest.mark.parametrize("options", [(), ("--build-only",)])
