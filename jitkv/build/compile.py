@@ -1,5 +1,6 @@
 """Compiles one source in a private folder, through `torch.utils.cpp_extension.load`."""
 
+import contextvars
 import importlib
 import importlib.util
 import os
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 
 from . import toolchain
-from .errors import BuildError
 from .flags import flags_for
 from .render import Source
 from .target import Target
@@ -21,6 +21,7 @@ _TORCH_LIBRARIES = (
     *("c10", "c10_cuda", "c10_hip"),
     *("torch", "torch_cpu", "torch_cuda", "torch_hip", "torch_python"),
 )
+_building = contextvars.ContextVar("building", default=False)
 
 
 class CompilerFailed(Exception):
@@ -29,8 +30,6 @@ class CompilerFailed(Exception):
 
 def compile_source(source: Source, folder: Path) -> Path:
     """Builds in `folder`, which must be new and empty, and returns the library's path."""
-    toolchain.cxx()
-    toolchain.ninja()
     extension = _extension_for(source.target)
     path = folder / f"{source.name}.{source.suffix}"
     path.write_text(source.render(), encoding="utf-8")
@@ -40,8 +39,15 @@ def compile_source(source: Source, folder: Path) -> Path:
         for library in _TORCH_LIBRARIES:
             (folder / f"lib{library}.so").touch()
         link.append("-L.")
+    if source.target.platform == "cuda":
+        # NVIDIA's wheels leave out the name that the linker looks for.
+        for runtime in Path(extension.CUDA_HOME).glob(
+            f"lib/libcudart.so.{source.target.runtime_major}"
+        ):
+            (folder / "libcudart.so").symlink_to(runtime)
     # load() remembers names: it would skip the retry of a failed build, and rename a second build.
     name = f"jitkv_{source.name}_{uuid.uuid4().hex}"
+    mark = _building.set(True)
     try:
         extension.load(
             name,
@@ -52,8 +58,12 @@ def compile_source(source: Source, folder: Path) -> Path:
             build_directory=str(folder),
             is_python_module=False,
         )
+    except UnicodeDecodeError as error:  # load() takes the compiler's words for UTF-8
+        raise CompilerFailed(error.object.decode(errors="replace")) from error
     except Exception as error:
         raise CompilerFailed(str(error)) from error
+    finally:
+        _building.reset(mark)
     return folder / f"{name}.so"
 
 
@@ -66,12 +76,7 @@ def _extension_for(target: Target) -> Any:
     shared = importlib.import_module("torch.utils.cpp_extension")
     if not target.is_gpu:
         return shared
-    home, found = toolchain.home(target.platform), toolchain.runtime_major(target.platform)
-    if found != target.runtime_major:
-        raise BuildError(
-            f"torch uses {target.platform.upper()} {target.runtime_major}, but the toolkit in "
-            f"{home} is version {found}: set CUDA_HOME or ROCM_HOME to a matching one"
-        )
+    home = toolchain.home(target.platform, target.runtime_major)
     assert shared.__spec__ and shared.__spec__.loader
     private: Any = importlib.util.module_from_spec(shared.__spec__)
     shared.__spec__.loader.exec_module(private)
@@ -81,7 +86,15 @@ def _extension_for(target: Target) -> Any:
     private.ROCM_HOME = str(home) if is_hip else None
     private.HIP_HOME = os.path.join(home, "hip") if is_hip else None
     private.torch = _TorchFor(target)
+    if is_hip:
+        vars(importlib.import_module("torch.utils.hipify.hipify_python"))["print"] = _hipify_print
     return private
+
+
+def _hipify_print(*args: Any, **kwargs: Any) -> None:
+    """hipify announces that it ran, even when it changed nothing. Other callers still hear it."""
+    if not _building.get():
+        print(*args, **kwargs)
 
 
 class _TorchFor:

@@ -28,10 +28,15 @@ def entry_path(root: Path, name: str) -> Path:
     return root / FORMAT / f"{name}.so"
 
 
-def is_whole(path: Path) -> bool:
-    """Opening a cut library kills the process with SIGBUS, so this comes first."""
+def is_whole(path: Path, as_use: bool = True) -> bool:
+    """Opening a cut library kills the process with SIGBUS, so this comes first.
+
+    Pruning goes by access times, so a look that is not `as_use` leaves them alone where it may.
+    """
     try:
-        data = path.read_bytes()
+        unseen = not as_use and path.stat().st_uid == os.geteuid()
+        with open(path, "rb", opener=_open_unseen if unseen else None) as file:
+            data = file.read()
     except OSError:
         return False
     return data[-_DIGEST_BYTES:] == _digest(path, data[:-_DIGEST_BYTES])
@@ -44,10 +49,15 @@ def publish(path: Path, library: bytes) -> None:
 def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
+        partial.touch(0o644)
         partial.write_bytes(data)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _open_unseen(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOATIME)
 
 
 def _digest(path: Path, library: bytes) -> bytes:

@@ -28,6 +28,19 @@ def prebuilt_dirs() -> list[Path]:
     return [Path(entry).expanduser().absolute() for entry in listed if entry]
 
 
+def searched_dirs() -> list[Path]:
+    return [*prebuilt_dirs(), cache_dir()]
+
+
+def max_jobs() -> int:
+    text = os.environ.get("MAX_JOBS", "").strip()
+    if not text:
+        return len(os.sched_getaffinity(0))
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"MAX_JOBS must be a number of at least 1, got {text!r}")
+    return int(text)
+
+
 def jit_disabled() -> bool:
     return _flag("JITKV_DISABLE_JIT", False)
 

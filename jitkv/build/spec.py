@@ -25,6 +25,8 @@ class Member:
     def __post_init__(self) -> None:
         _check(r"[a-z][a-z0-9_]*", self.name)
         _check(r"([A-Za-z][A-Za-z0-9_]*\*?)?", self.type)
+        if self.word is not None:
+            _check(r"[0-9]+", repr(self.word))
         if self.constant is not None:
             _check(r"-?[0-9]+|true|false|[A-Za-z]+::k[A-Za-z0-9]+", self.constant)
 

@@ -2,74 +2,129 @@
 
 import contextlib
 import ctypes
+import fcntl
 import logging
 import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from . import entry, settings
+import torch
+
+from . import entry, settings, trust
 from .errors import BuildError
 from .render import Source
 
 _log = logging.getLogger("jitkv")
 _QUIET_WAIT_SECONDS = 15
 _LONGEST_WAIT_SECONDS = 300
+_OPEN_ATTEMPTS = 3
 _opened: dict[str, ctypes.CDLL] = {}  # never closed: graphs may hold their kernels
 
 
 def load(source: Source) -> ctypes.CDLL:
     name = entry.entry_name(source)
-    if name not in _opened:
+    attempts = _OPEN_ATTEMPTS
+    while name not in _opened:
         path = ensure(source)
+        trust.warn_if_shared(path)
         try:
             _opened.setdefault(name, ctypes.CDLL(str(path)))
         except OSError as error:
-            raise BuildError(f"jitkv could not open {path}: {error}") from error
+            attempts -= 1  # someone may have cleared the cache this instant
+            if not attempts:
+                raise BuildError(f"jitkv could not open {path}: {error}") from error
     return _opened[name]
 
 
 def ensure(source: Source) -> Path:
     """The path of the source's library, built if need be."""
-    name = entry.entry_name(source)
-    if path := _find(name):
+    if path := _find(source):
         return path
-    if settings.jit_disabled():
-        raise BuildError(
-            f"jitkv has no build of {name} and JITKV_DISABLE_JIT is set. Fill the cache with "
-            f"`jitkv warm MODEL --target {source.target.arch}`"
-        )
-    path = entry.entry_path(settings.cache_dir(), name)
+    _require_jit(source)
+    return _obtain(source)
+
+
+def ensure_all(sources: Sequence[Source]) -> None:
+    """Builds whichever are missing, side by side."""
+    if missing := [source for source in sources if not _find(source)]:
+        _require_jit(missing[-1])  # any `jitkv warm` builds the dispatcher, which comes first
+        build_all(missing)
+
+
+def build_all(sources: Sequence[Source], progress: bool = False) -> list[Path]:
+    """The libraries' paths. A request to build is obeyed under JITKV_DISABLE_JIT too."""
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+
+    paths = {source: _find(source) for source in sources}
+    missing = [source for source, path in paths.items() if path is None]
+    pool = ThreadPoolExecutor(settings.max_jobs())
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        with _progress_bar(len(missing), progress) as advance:
+            builds = {pool.submit(_obtain, source): source for source in missing}
+            for build in as_completed(builds):
+                paths[builds[build]] = build.result()
+                advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [path for path in paths.values() if path]
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, wanted: bool) -> Iterator[Callable[[], object]]:
+    if not (wanted and total):
+        yield lambda: None
+        return
+    from tqdm.contrib.logging import tqdm_logging_redirect
+
+    with tqdm_logging_redirect(total=total, desc="jitkv", unit="build", loggers=[_log]) as bar:
+        yield bar.update
+
+
+def _find(source: Source) -> Path | None:
+    name = entry.entry_name(source)
+    paths = (entry.entry_path(root, name) for root in settings.searched_dirs())
+    return next(filter(entry.is_whole, paths), None)
+
+
+def _require_jit(source: Source) -> None:
+    if not settings.jit_disabled():
+        return
+    from . import ticket
+
+    searched = ", ".join(map(str, settings.searched_dirs()))
+    if source.uses_torch:
+        advice = f"Run `jitkv warm MODEL` with this torch, {torch.__version__}"
+    else:
+        advice = (
+            f"Build a model's kernels with `jitkv warm MODEL --target {source.target.arch}`, "
+            f"or just this one with\n  jitkv warm --kernel {ticket.encode(source)}"
+        )
+    raise BuildError(
+        f"jitkv has no build of {entry.entry_name(source)} in {searched}, and JITKV_DISABLE_JIT "
+        f"is set. {advice}"
+    )
+
+
+def _obtain(source: Source) -> Path:
+    from . import toolchain
+
+    toolchain.require(source.target)
+    path = entry.entry_path(settings.cache_dir(), entry.entry_name(source))
+    try:
+        path.parent.parent.mkdir(0o755, parents=True, exist_ok=True)
+        path.parent.mkdir(0o755, exist_ok=True)
         with _locked(path.with_suffix(".lock")):
             if not entry.is_whole(path):
                 _build(source, path)
     except OSError as error:
         raise BuildError(
-            f"jitkv could not store {name} in {path.parent}: {error}. "
+            f"jitkv could not store {path.stem} in {path.parent}: {error}. "
             "Set JITKV_CACHE_DIR to a writable folder with free space"
         ) from error
     return path
-
-
-def ensure_all(sources: Sequence[Source]) -> None:
-    """Builds whichever are missing, side by side."""
-    missing = [source for source in dict.fromkeys(sources) if not _find(entry.entry_name(source))]
-    if len(missing) == 1:
-        ensure(missing[0])
-    elif missing:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(len(missing)) as pool:
-            list(pool.map(ensure, missing))
-
-
-def _find(name: str) -> Path | None:
-    roots = [*settings.prebuilt_dirs(), settings.cache_dir()]
-    return next(filter(entry.is_whole, (entry.entry_path(root, name) for root in roots)), None)
 
 
 @contextlib.contextmanager
@@ -79,6 +134,9 @@ def _locked(path: Path) -> Iterator[None]:
 
     lock = filelock.FileLock(path)
     try:
+        # Where flock is missing, filelock would make do with a file that outlives a killed owner.
+        with path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_UN)
         try:
             lock.acquire(timeout=_QUIET_WAIT_SECONDS)
         except filelock.Timeout:
@@ -112,4 +170,5 @@ def _build(source: Source, path: Path) -> None:
                 f"source: {source_path}\nlog: {log_path}"
             ) from None
         entry.publish(path, library.read_bytes())
+    log_path.unlink(missing_ok=True)
     _log.warning("jitkv: compiled %s in %.1f s", path.stem, time.monotonic() - start)

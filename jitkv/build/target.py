@@ -43,6 +43,12 @@ def named(name: str) -> Target:
     raise ValueError(f"jitkv: the target must be {supported}, got {name!r}")
 
 
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
 def of_device(device: torch.device) -> Target:
     if device.type == "cpu":
         return CPU
@@ -60,4 +66,4 @@ def _runtime_major(platform: str) -> int:
         return int(version.split(".")[0])
     from . import toolchain
 
-    return toolchain.runtime_major(platform)
+    return toolchain.runtime_major(platform, toolchain.home(platform))

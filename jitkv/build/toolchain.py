@@ -1,16 +1,21 @@
 """Finds the compilers. Only a build needs them; a cache hit never comes here."""
 
+import functools
 import os
 import re
 import shutil
 import subprocess
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .errors import BuildError
+from .target import Target
 
 _COMPILERS = {"cuda": "nvcc", "hip": "hipcc"}
 _HOME_VARIABLES = {"cuda": ("CUDA_HOME", "CUDA_PATH"), "hip": ("ROCM_HOME", "ROCM_PATH")}
 _USUAL_HOMES = {"cuda": "/usr/local/cuda", "hip": "/opt/rocm"}
+_PYPI_CUDA = 13  # the first version whose wheels hold nvcc
 
 
 def cxx() -> str:
@@ -34,24 +39,44 @@ def ninja() -> str:
     return path
 
 
-def home(platform: str) -> Path:
-    """The folder of the CUDA toolkit or of ROCm."""
-    compiler, variables = _COMPILERS[platform], _HOME_VARIABLES[platform]
-    for variable in variables:
-        if chosen := os.environ.get(variable):
-            if not Path(chosen, "bin", compiler).exists():
-                raise BuildError(f"{variable} is {chosen}, which has no bin/{compiler}")
-            return Path(chosen).absolute()
-    if found := shutil.which(compiler):
-        return _home_of(Path(found).resolve())
-    if Path(_USUAL_HOMES[platform], "bin", compiler).exists():
-        return Path(_USUAL_HOMES[platform])
-    raise BuildError(f"jitkv needs {compiler} and found none: put it on PATH or set {variables[0]}")
+def require(target: Target) -> None:
+    """Raises one error that names every tool that a build for `target` lacks."""
+    missing = []
+    for find in tools_for(target).values():
+        try:
+            find()
+        except BuildError as error:
+            missing.append(str(error))
+    if missing:
+        raise BuildError("; ".join(missing))
 
 
-def runtime_major(platform: str) -> int:
-    """The major version of the CUDA or HIP runtime that the toolkit links to."""
-    root = home(platform)
+def tools_for(target: Target) -> dict[str, Callable[[], object]]:
+    """Each tool's name, and a function that finds it or raises BuildError."""
+    tools: dict[str, Callable[[], object]] = {"c++": cxx, "ninja": ninja}
+    if target.is_gpu:
+        tools[_COMPILERS[target.platform]] = lambda: home(target.platform, target.runtime_major)
+    return tools
+
+
+def home(platform: str, major: int | None = None) -> Path:
+    """The folder of the CUDA toolkit or of ROCm: the first found, or the first of that version."""
+    others = {}
+    for root in _homes(platform):
+        if major is None or runtime_major(platform, root) == major:
+            return root
+        others[root] = f"version {runtime_major(platform, root)} in {root}"
+    wanted = _COMPILERS[platform] + (f" of {platform.upper()} {major}" if major else "")
+    fix = f"put it on PATH or set {_HOME_VARIABLES[platform][0]}"
+    if platform == "cuda" and major in (None, _PYPI_CUDA):
+        fix += ", or install jitkv's nvcc extra"
+    raise BuildError(
+        f"jitkv needs {wanted} and found {', '.join(others.values()) or 'none'}: {fix}"
+    )
+
+
+def runtime_major(platform: str, root: Path) -> int:
+    """The major version of the CUDA or HIP runtime that the toolkit in `root` links to."""
     header, pattern, divisor = {
         "cuda": ("cuda_runtime_api.h", r"#define\s+CUDART_VERSION\s+(\d+)", 1000),
         "hip": ("hip/hip_version.h", r"#define\s+HIP_VERSION_MAJOR\s+(\d+)", 1),
@@ -62,6 +87,23 @@ def runtime_major(platform: str) -> int:
     raise BuildError(f"the toolkit in {root} has no include/{header}: install its runtime headers")
 
 
+def _homes(platform: str) -> Iterator[Path]:
+    compiler = _COMPILERS[platform]
+    for variable in _HOME_VARIABLES[platform]:
+        if chosen := os.environ.get(variable):
+            if not Path(chosen, "bin", compiler).exists():
+                raise BuildError(f"{variable} is {chosen}, which has no bin/{compiler}")
+            yield Path(chosen).absolute()
+            return
+    if found := shutil.which(compiler):
+        yield _home_of(Path(found).resolve())
+    wheels = [Path(folder, f"nvidia/cu{_PYPI_CUDA}").absolute() for folder in sys.path]
+    for root in (Path(_USUAL_HOMES[platform]), *wheels):
+        if (root / "bin" / compiler).exists():
+            yield root
+
+
+@functools.cache
 def _home_of(compiler: Path) -> Path:
     if compiler.name == "nvcc":
         # What is on PATH may be a wrapper script; a dry run tells where the real one lies.
