@@ -77,14 +77,14 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
     float base = fmaxf(softmax.base[j], sink);
     JITKV_UNROLL
     for (int way = 0; way < kWays && kWays > 1; ++way) base = fmaxf(base, memory.softmax[role.peer(way)][row].base);
-    const float shrink = exp2f(softmax.base[j] - base);
-    float total = exp2f(sink - base) + (kWays > 1 ? 0 : softmax.total[j] * shrink);
+    const float shrink = fast_exp2(softmax.base[j] - base);
+    float total = fast_exp2(sink - base) + (kWays > 1 ? 0 : softmax.total[j] * shrink);
     JITKV_UNROLL
     for (int way = 0; way < kWays && kWays > 1; ++way) {
       const auto other = memory.softmax[role.peer(way)][row];
-      total += other.total * exp2f(other.base - base);
+      total += other.total * fast_exp2(other.base - base);
     }
-    const float factor = total == 0 ? 0 : shrink / total * value_scale;
+    const float factor = total == 0 ? 0 : shrink * fast_reciprocal(total) * value_scale;
     float* const result = &memory.waves[role.wave].result[row][0].x;
     JITKV_UNROLL
     for (int k = 0; k < kLaneDims; ++k) {
@@ -92,7 +92,7 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
       result[tiles.dim(k)] = softmax.sums[j][k] * factor;
     }
     if (speaks_for_row && role.way == 0 && role.slice == 0) {
-      const float lse = base + log2f(total);
+      const float lse = base + fast_log2(total);
       if (piece.is_whole) store_lse(p, piece.pass.first_row + query, head, lse);
       else partial.lse[line(row)] = lse;
     }
@@ -132,7 +132,7 @@ JITKV_DEVICE float head_scale(const Side& side, const Role& role) {
   return Side::has_token_scales ? 1.f : load_scale(side.scale, {}, role.unit.kv_head());
 }
 
-JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, BlockResults* results, int chunks) {
+JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
   BlockMemory& memory = block_memory<BlockMemory>();
   const Role role;
   wait_for_previous_kernel();
@@ -141,12 +141,14 @@ JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, Blo
   BlockResults& own = results[blockIdx.x];
   uint32_t tiles_done = 0;
 
-  for_each_piece(p, find_chunk(p, role, sink, chunks, memory.scan), own.handover, [&](const Piece& piece) {
+  const Chunk chunk = find_chunk(p, role, sink, cut, memory.scan);
+  for_each_piece(p, cut, chunk, own.handover, [&](const Piece& piece, auto hand_over) {
     TileCursor cursor(p, role, sink, piece);
     Tiles tiles(p, role, piece.pass, memory.waves[role.wave].tiles);
 #pragma unroll 1
     for (int step = 0; step < Tiles::kLookahead; ++step) tiles.fetch(cursor, step);
     tiles.prepare_query();
+    hand_over();
     Softmax softmax;
 #pragma unroll 1
     for (int step = 0; step < cursor.count(); ++step) {
@@ -167,14 +169,12 @@ inline Status run(const Params& p, Context& context) {
   int processors = 0;
   Status status = prepare_resident<BlockMemory>(context, attend_chunks, processors);
   if (status != Status::kOk) return status;
-  const int64_t most_work = p.tokens * (p.longest / kTileTokens + 1 + p.tiling.pass_cost);
-  const int chunks = lesser(greater<int64_t>(processors * p.tiling.occupancy / kChunkBlocks, 1),
-                            ceil_div(most_work, p.tiling.least_chunk));
-  const int blocks = chunks * kChunkBlocks;
+  const Cut cut(p, greater<int64_t>(processors * p.tiling.occupancy / kChunkBlocks, 1));
+  const int blocks = cut.chunks * kChunkBlocks;
   auto* const results = static_cast<BlockResults*>(context.workspace(blocks * sizeof(BlockResults)));
   status = launch_resident<BlockMemory>(context, attend_chunks, blocks, kThreads, p, fault_sink(context),
-                                        results, chunks);
-  if (status != Status::kOk || chunks == 1) return status;
+                                        results, cut);
+  if (status != Status::kOk || cut.chunks == 1) return status;
   return launch(context, merge_pieces, blocks * kMergeParts, kMergeThreads, p, results);
 }
 

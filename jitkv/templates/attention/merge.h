@@ -51,18 +51,19 @@ struct Mean {
     float peak = base;
     JITKV_UNROLL
     for (int i = 0; i < N; ++i) peak = fmaxf(peak, others[i].base);
-    const float shrink = exp2f(base - peak);
+    const float shrink = fast_exp2(base - peak);
     *this = {sum * shrink, peak, total * shrink};
     JITKV_UNROLL
     for (int i = 0; i < N; ++i) {
-      const float weight = exp2f(others[i].base - peak);
+      const float weight = fast_exp2(others[i].base - peak);
       sum = sum + others[i].sum * weight, total += others[i].total * weight;
     }
   }
 };
 
 constexpr int kMergeThreads = Tiling::merge_threads, kMergeParts = Tiling::merge_parts;
-constexpr int kLineQuads = 8;
+
+JITKV_DEVICE uint32_t ceil_log2(uint32_t x) { return floor_log2(2 * x - 1); }
 
 // kMergeParts blocks stand for each block that continued a pass. Those of one pass share its quads
 // equally, so a block loads about as much whether the pass has two pieces or hundreds.
@@ -76,18 +77,21 @@ JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
   const uint32_t block = blockIdx.x / kMergeParts, group = block % kChunkBlocks;
   const Handover pass = results[block].handover;
   if (pass.pieces == 0) return;
+  // Only starts that are out of order, and were reported, can make a pass reach past the line.
+  if (pass.first_chunk < 0 || uint32_t(pass.first_chunk + pass.pieces) > gridDim.x / (kMergeParts * kChunkBlocks)) return;
 
   const uint32_t quads = pass.queries * kUnitHeads * kUnits * kRowQuads;
-  const uint32_t share = ceil_div<uint32_t>(quads, (pass.pieces - 1) * kMergeParts * kLineQuads) * kLineQuads;
+  const uint32_t share_bits = greater<int>(ceil_log2(quads) - floor_log2((pass.pieces - 1) * kMergeParts), 3);
   const uint32_t rank = (block / kChunkBlocks - pass.first_chunk - 1) * kMergeParts + blockIdx.x % kMergeParts;
-  const uint32_t end = lesser((rank + 1) * share, quads);
+  const uint32_t end = lesser((rank + 1) << share_bits, quads);
   // Neighbouring threads take neighbouring quads; threads `width` apart take turns over the pieces.
-  uint32_t width = kLineQuads, turns = kMergeThreads / kLineQuads;
-  while (turns > 1 && (width < share || turns >= 2 * pass.pieces)) width *= 2, turns /= 2;
-  const uint32_t turn = threadIdx.x / width;
+  const uint32_t thread_bits = floor_log2(kMergeThreads);
+  const uint32_t turn_bits = lesser<int>(greater<int>(thread_bits - share_bits, 0), ceil_log2(ceil_div(pass.pieces, kLoads)));
+  const uint32_t turns = 1 << turn_bits, width = kMergeThreads >> turn_bits;
+  const uint32_t turn = threadIdx.x >> (thread_bits - turn_bits);
   BlockResults* const pieces = results + pass.first_chunk * kChunkBlocks + group;
 
-  for (uint32_t first = rank * share; first < end; first += width) {
+  for (uint32_t first = rank << share_bits; first < end; first += width) {
     const uint32_t quad = first + (threadIdx.x & (width - 1)), line = quad / kRowQuads, row = line / kUnits;
     const Unit unit{int(group * kUnits + line % kUnits)};
     const bool exists = quad < end && unit.has(row, {pass.first_row, pass.queries, 0});
@@ -115,8 +119,8 @@ JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
     }
     if (exists && turn == 0) {
       const int token = pass.first_row + query_of(row), head = unit.head(row);
-      store_output(p, token, head, quad % kRowQuads * 4, mean.sum * (mean.total == 0 ? 0 : 1 / mean.total));
-      if (quad % kRowQuads == 0) store_lse(p, token, head, mean.base + log2f(mean.total));
+      store_output(p, token, head, quad % kRowQuads * 4, mean.sum * (mean.total == 0 ? 0 : fast_reciprocal(mean.total)));
+      if (quad % kRowQuads == 0) store_lse(p, token, head, mean.base + fast_log2(mean.total));
     }
     if (turns > 1) __syncthreads();
   }

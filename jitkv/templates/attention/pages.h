@@ -49,7 +49,7 @@ class TileCursor {
     }
     const uint32_t first = first_token(step), first_lane = step % kBatchTiles * kTileRuns;
     const uint32_t token = lane_ % kTileTokens, page = shuffle(page_, first_lane + token / kRunTokens);
-    const uint32_t mask = ballot(int(page) >= 0 && list_.visible.meets(first + token, 1));
+    const uint32_t mask = ballot(int(page) >= 0) & ballot(list_.visible.meets(first + token, 1));
     return {first, mask & 0xffff, kTileRuns == 1 ? page : page_, first_lane};
   }
 
@@ -58,7 +58,7 @@ class TileCursor {
   JITKV_DEVICE void request_entry(int first_step) {
     const int step = first_step + lane_ / kTileRuns;
     const uint32_t token = first_token(step) + lane_ % kTileRuns * kRunTokens;
-    is_wanted_ = step < count_ && list_.visible.meets(token, kRunTokens);
+    is_wanted_ = (step < count_) & list_.visible.meets(token, kRunTokens);
     if (is_wanted_) {
       char* const entry = table_row_ + token / kPageSize * p_.table.column_stride;
       low_ = at<uint32_t>(entry), high_ = at<int32_t>(entry + p_.table.bytes - 4);

@@ -54,7 +54,7 @@ struct Visible {
   }
 
   JITKV_DEVICE bool meets(int first, int count) const {
-    return first < sink_end || (first + count > begin && first < end);
+    return (first < sink_end) | ((first + count > begin) & (first < end));
   }
 };
 

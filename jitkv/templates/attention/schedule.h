@@ -23,21 +23,42 @@ struct TileList {
   }
 };
 
-// A request's place on the line: each pass has `tiles`, and then room for what starting one costs.
-struct Extent {
-  int passes, tiles, stride;
+// How the line is cut. It is measured in grains of 2^grain_bits tiles, so that it fits 31 bits.
+struct Cut {
+  uint32_t chunks, reciprocal, least_size, pass_cost, grain_bits;
 
-  JITKV_DEVICE Extent(const Params& p, Queries request) {
-    passes = Params::is_ragged ? ceil_div<uint32_t>(request.count, kPassQueries) : 1;
-    tiles = greater(TileList(Visible::to(p, request)).count, 1);
-    if (passes > 1) {  // the passes share one bound
-      const int64_t seen = p.sink_tokens + p.window + kPassQueries;
-      tiles = lesser<int64_t>(tiles, seen / kTileTokens + 4);
-    }
-    stride = tiles + p.tiling.pass_cost;
+  Cut(const Params& p, int64_t most_chunks) : grain_bits(0) {
+    const int64_t longest = p.longest / kTileTokens;
+    const auto most_work = [&] { return p.tokens * ((longest >> grain_bits) + 1 + (p.tiling.pass_cost >> grain_bits)); };
+    while (most_work() > INT32_MAX) ++grain_bits;
+    least_size = p.tiling.least_chunk, pass_cost = p.tiling.pass_cost >> grain_bits;
+    chunks = lesser(most_chunks, ceil_div(most_work(), least_size));
+    reciprocal = UINT32_MAX / chunks;
   }
 
-  JITKV_DEVICE int64_t size() const { return int64_t(passes) * stride; }
+  JITKV_DEVICE uint32_t chunk_size(uint32_t total) const {
+    uint32_t size = uint64_t(total) * reciprocal >> 32;  // at most two too small
+    size += size * chunks < total;
+    size += size * chunks < total;
+    return greater(size, least_size);
+  }
+};
+
+// A request's place on the line: each pass has `grains`, and then room for what starting one costs.
+struct Extent {
+  uint32_t passes, grains, stride;
+
+  JITKV_DEVICE Extent(const Params& p, const Cut& cut, Queries request) {
+    passes = Params::is_ragged ? ceil_div<uint32_t>(request.count, kPassQueries) : 1;
+    uint32_t tiles = greater(TileList(Visible::to(p, request)).count, 1);
+    if (passes > 1) {  // the passes share one bound
+      tiles = lesser(tiles, uint32_t(p.sink_tokens + p.window + kPassQueries) / kTileTokens + 4);
+    }
+    grains = ((tiles - 1) >> cut.grain_bits) + 1;
+    stride = grains + cut.pass_cost;
+  }
+
+  JITKV_DEVICE uint32_t size() const { return passes * stride; }
 };
 
 // The tiles [from, to) of a pass. Its other pieces, if any, are in the chunks next to this one.
@@ -53,87 +74,93 @@ struct alignas(16) Handover {
   int first_chunk, pieces, first_row, queries;
 };
 
+struct alignas(16) Cursor {
+  Queries queries;
+  uint32_t request, position;
+};
+
 struct Chunk {
-  int64_t begin, end, size;
-  int64_t position;  // of `request`, the one that holds `begin`
-  int request;
+  uint32_t begin, end, size;
+  Cursor at;  // the request that holds `begin`
 };
 
 struct ScanMemory {
-  int64_t wave_sums[kWaves], position;
-  int request;
+  Cursor found;
+  uint32_t wave_sums[kWaves];
 };
 
 // Every thread of the block must call this.
-JITKV_DEVICE Chunk find_chunk(const Params& p, const Role& role, FaultSink sink, int chunks,
+JITKV_DEVICE Chunk find_chunk(const Params& p, const Role& role, FaultSink sink, const Cut& cut,
                               ScanMemory& memory) {
   const auto note = [&](Fault fault, int64_t value) {
     if (blockIdx.x == 0) report(sink, fault, value);
   };
   const uint32_t span = ceil_div<uint32_t>(p.requests, kThreads);
   const uint32_t first = threadIdx.x * span, last = lesser<uint32_t>(first + span, p.requests);
-  int64_t own = 0;
+  Cursor cursor = {};
+  uint32_t own = 0, size = 0;
 #pragma unroll 1
-  for (uint32_t r = first; r < last; ++r) own += Extent(p, read_request(p, r, note)).size();
+  for (uint32_t request = first; request < last; ++request) {
+    cursor = {read_request(p, request, note), request};
+    own += size = Extent(p, cut, cursor.queries).size();
+  }
 
-  int64_t through = own;
+  uint32_t through = own, total = 0;
   JITKV_UNROLL
   for (uint32_t step = 1; step < kWaveSize; step *= 2) {
-    const int64_t below = shuffle(through, (role.lane - step) % kWaveSize);
+    const uint32_t below = shuffle(through, (role.lane - step) % kWaveSize);
     if (role.lane >= step) through += below;
   }
   if (role.lane == kWaveSize - 1) memory.wave_sums[role.wave] = through;
+  if (threadIdx.x == 0) memory.found.request = p.requests;  // starts out of order may leave no finder
   __syncthreads();
-  int64_t total = 0;
   JITKV_UNROLL
   for (uint32_t wave = 0; wave < kWaves; ++wave) {
     if (wave == role.wave) through += total;
     total += memory.wave_sums[wave];
   }
 
-  const int64_t size = greater<int64_t>(ceil_div<uint64_t>(total, uint32_t(chunks)), p.tiling.least_chunk);
-  const int64_t begin = blockIdx.x / kChunkBlocks * size;
+  const uint32_t chunk_size = cut.chunk_size(total), begin = blockIdx.x / kChunkBlocks * chunk_size;
   if (begin >= total) return {};
   if (through - own <= begin && begin < through) {
-    int64_t position = through - own;
-    uint32_t request = first;
+    cursor.position = through - size;
 #pragma unroll 1
-    for (; request + 1 < last; ++request) {
-      const int64_t next = position + Extent(p, read_request(p, request)).size();
-      if (next > begin) break;
-      position = next;
+    while (cursor.position > begin && cursor.request > first) {
+      cursor.queries = read_request(p, --cursor.request);
+      cursor.position -= Extent(p, cut, cursor.queries).size();
     }
-    memory.position = position, memory.request = request;
+    memory.found = cursor;
   }
   __syncthreads();
-  return {begin, lesser(begin + size, total), size, memory.position, memory.request};
+  return {begin, lesser(begin + chunk_size, total), chunk_size, memory.found};
 }
 
-// Calls attend(piece) for each piece of the chunk, and fills in the block's handover.
+// Calls attend(piece, hand_over) for each piece of the chunk. It must call hand_over(), which is
+// slow, at a time when it would otherwise wait.
 template <class Attend>
-JITKV_DEVICE void for_each_piece(const Params& p, Chunk chunk, Handover& handover, Attend attend) {
-  if (threadIdx.x == 0) handover = {};
-  for (; chunk.position < chunk.end && chunk.request < p.requests; ++chunk.request) {
-    const Queries request = read_request(p, chunk.request);
-    const Extent extent(p, request);
-    int pass = extent.passes > 1 ? greater<int64_t>(chunk.begin - chunk.position, 0) / extent.stride : 0;
+JITKV_DEVICE void for_each_piece(const Params& p, const Cut& cut, Chunk chunk, Handover& handover, Attend attend) {
+  const bool hands_over = threadIdx.x == 0;
+  if (hands_over) handover = {};
+  Cursor& at = chunk.at;
+  while (at.position < chunk.end && at.request < uint32_t(p.requests)) {
+    const Extent extent(p, cut, at.queries);
+    uint32_t pass = extent.passes > 1 && chunk.begin > at.position ? (chunk.begin - at.position) / extent.stride : 0;
     for (; pass < extent.passes; ++pass) {
-      const int64_t start = chunk.position + int64_t(pass) * extent.stride;
+      const uint32_t start = at.position + pass * extent.stride;
       if (start >= chunk.end) break;
-      const int from = greater<int64_t>(chunk.begin - start, 0);
-      const int to = lesser<int64_t>(chunk.end - start, extent.tiles);
+      const uint32_t from = greater(chunk.begin, start) - start, to = lesser(chunk.end - start, extent.grains);
       if (from >= to) continue;
-      const Queries queries = request.part(pass * kPassQueries, kPassQueries);
-      if (from > 0 && threadIdx.x == 0) {
-        // A chunk that begins inside a pass is shorter than it, or holds the end of it.
-        const uint32_t size = lesser<int64_t>(chunk.size, extent.tiles);
-        const int before = ceil_div<uint32_t>(from, size);
-        const int onwards = ceil_div<uint32_t>(extent.tiles - from, size);
+      const Queries queries = at.queries.part(pass * kPassQueries, kPassQueries);
+      const Piece piece = {int(at.request), queries, int(from << cut.grain_bits), int(to << cut.grain_bits),
+                           from == 0 && to == extent.grains};
+      attend(piece, [&] {
+        if (from == 0 || !hands_over) return;
+        const int before = ceil_div(from, chunk.size), onwards = ceil_div(extent.grains - from, chunk.size);
         handover = {int(blockIdx.x / kChunkBlocks) - before, before + onwards, queries.first_row, queries.count};
-      }
-      attend(Piece{chunk.request, queries, from, to, from == 0 && to == extent.tiles});
+      });
     }
-    chunk.position += extent.size();
+    at.position += extent.size();
+    if (++at.request < uint32_t(p.requests) && at.position < chunk.end) at.queries = read_request(p, at.request);
   }
 }
 

@@ -10,6 +10,7 @@
 #pragma once
 #include "attention/requests.h"
 #include "common/gpu.h"
+#include "platform/approximate.h"
 
 namespace jitkv {
 

@@ -54,7 +54,7 @@ struct Softmax {
     JITKV_UNROLL
     for (int i = 0; i < kLaneTokens; ++i) {
       scales[i] = Value::has_token_scales ? tiles.value_scale(i) : 1.f;
-      exponents[i] = greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80);
+      exponents[i] = lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), 80);
     }
     float peaks[kLaneRows];
     bool is_outgrown = false;
@@ -74,7 +74,7 @@ struct Softmax {
     for (int j = 0; j < kLaneRows; ++j) {
       JITKV_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) {
-        weights[j][i] = exp2f(logits[j][i] - base[j]);
+        weights[j][i] = fast_exp2(logits[j][i] - base[j]);
         if (Value::has_token_scales) total[j] += weights[j][i], weights[j][i] *= scales[i];
       }
     }
@@ -92,7 +92,7 @@ struct Softmax {
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
       const float peak = max_over_lanes<Tiles::kTokenLanes, Tiles::kTokenLaneStride>(peaks[j]);
-      const float shrink = exp2f(base[j] - peak);
+      const float shrink = fast_exp2(base[j] - peak);
       base[j] = peak;
       total[j] *= shrink;
       JITKV_UNROLL

@@ -71,11 +71,13 @@ struct alignas(16) Panel {
   char bytes[kWidth ? kTileTokens * kPitch : 16];
 
   // The swizzle spreads both 2 tokens x 64 bytes (keys) and 8 tokens x 16 (values) over all banks.
-  JITKV_DEVICE char* find(uint32_t token, uint32_t byte) {
-    if (kPitch <= 32) return bytes + token * kPitch + byte;
+  static JITKV_DEVICE uint32_t offset(uint32_t token, uint32_t byte) {
+    if (kPitch <= 32) return token * kPitch + byte;
     const uint32_t swizzle = (token & 1) << 6 | (token & 6) << 3;
-    return bytes + byte / 128 * (kTileTokens * 128) + token * 128 + (byte % 128 ^ swizzle);
+    return byte / 128 * (kTileTokens * 128) + token * 128 + (byte % 128 ^ swizzle);
   }
+
+  JITKV_DEVICE char* find(uint32_t token, uint32_t byte) { return bytes + offset(token, byte); }
 
   template <class Cache>
   JITKV_DEVICE void fetch(const Cache& cache, const Tile& tile, const Role& role) {
@@ -83,12 +85,16 @@ struct alignas(16) Panel {
     JITKV_UNROLL
     for (int first = 0; first < (kWidth ? kTileTokens : 0); first += kStep) {
       const uint32_t token = first + role.lane / kRowLanes, vector = role.lane % kRowLanes;
-      char* const row = cache_address(cache, tile.place(token), role.unit.kv_head()) +
-                        role.slice * kRowBytes + vector * 16;
+      // Within a page the rows lie a constant apart, which saves most of the address arithmetic.
+      const bool is_even = kTileRuns == 1 && cache.token.inner == 1;
+      char* const row = cache_address(cache, tile.place(is_even ? token - first : token), role.unit.kv_head()) +
+                        (role.slice * kRowBytes + vector * 16) + (is_even ? first * cache.token.stride : 0);
       JITKV_UNROLL
       for (int v = 0; v < kVectors; v += kRowLanes) {
         if (kVectors % kRowLanes && v + vector >= kVectors) continue;
-        copy_16_async(find(token, (v + vector) * 16), row + v * 16, tile.has(token));
+        // Spelled so that the constant part stands out: the swizzle repeats every 8 tokens.
+        char* const target = find(token - first + first % 8, vector * 16) + offset(first / 8 * 8, v * 16);
+        copy_16_async(target, row + v * 16, tile.mask >> (token - first) & (1 << first));
       }
     }
   }
