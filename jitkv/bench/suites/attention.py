@@ -162,7 +162,8 @@ def _flash_attention(layer: Layer) -> Call:
     return partial(
         flash.flash_attn_varlen_func, query, key, value, max_seqlen_q=1,
         cu_seqlens_q=batch.query_starts, max_seqlen_k=batch.longest, seqused_k=batch.lengths,
-        block_table=batch.table, window_size=window, fa_version=3, scheduler_metadata=plan, **options,
+        block_table=batch.table, window_size=window, fa_version=3, scheduler_metadata=plan,
+        **options,
     )  # fmt: skip
 
 

@@ -99,13 +99,16 @@ class Group {
       float peak = kLowestScore;
       for (int i = 0; i < count; ++i) peak = greater(peak, logits[i]);
       rebase(h, peak);
-      batch_sum_.assign(value_size_, 0);
+      // Locals, or each store might change the vectors' own members and nothing would vectorise.
+      const int64_t size = value_size_;
+      float *const batch_sum = batch_sum_.data(), *const sum = &sums_[h * size];
+      memset(batch_sum, 0, size * sizeof(float));
       for (int i = 0; i < count; ++i) {
-        const float weight = exp2f(logits[i] - base_[h]);
+        const float weight = exp2f(logits[i] - base_[h]), *const value = &values_[i * size];
         total_[h] += weight;
-        for (int64_t dim = 0; dim < value_size_; ++dim) batch_sum_[dim] += weight * values_[i * value_size_ + dim];
+        for (int64_t dim = 0; dim < size; ++dim) batch_sum[dim] += weight * value[dim];
       }
-      for (int64_t dim = 0; dim < value_size_; ++dim) sums_[h * value_size_ + dim] += batch_sum_[dim];
+      for (int64_t dim = 0; dim < size; ++dim) sum[dim] += batch_sum[dim];
     }
   }
 
