@@ -2,6 +2,18 @@
 
 from . import reference
 from .build.errors import BuildError
+from .cache import (
+    AttentionLayer,
+    CacheStats,
+    LatentLayer,
+    LayerState,
+    LayerView,
+    OutOfPages,
+    PagedKVCache,
+    PoolStats,
+    RecurrentLayer,
+    Step,
+)
 from .ops.aliasing import unalias
 from .ops.attention import compute_slots, decode, decode_into, decode_mla, decode_mla_into
 from .ops.copies import batched_copy, copy_pages, pinned_empty
@@ -10,7 +22,17 @@ from .ops.gather import gather
 from .ops.writes import rotary_write, write, write_quantized
 
 __all__ = [
+    "AttentionLayer",
     "BuildError",
+    "CacheStats",
+    "LatentLayer",
+    "LayerState",
+    "LayerView",
+    "OutOfPages",
+    "PagedKVCache",
+    "PoolStats",
+    "RecurrentLayer",
+    "Step",
     "batched_copy",
     "check",
     "compute_slots",

@@ -1,0 +1,208 @@
+"""The memory of equal layers on one table, and the op calls that reach it.
+
+A pool is `[pages, layers, ...]`, so a page of all its layers moves as one piece. The ops get the
+whole pool and a layer index, the form that torch.compile keeps in place.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .layers import AttentionLayer, LatentLayer, PagedLayer
+from .step import keep_in_place
+
+ops = torch.ops.jitkv
+
+DS_MLA = "fp8_ds_mla"
+_DS_MLA_ROW_BYTES = {LatentLayer(512, 64): 656, LatentLayer(512, 0): 528}
+
+
+class Options(NamedTuple):
+    """How to attend, in the order of `decode`'s arguments."""
+
+    softmax_scale: float | None = None
+    window: int | None = None
+    sink_tokens: int = 0
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+class Requests(NamedTuple):
+    page_table: Tensor
+    seq_lens: Tensor
+    query_starts: Tensor | None
+
+
+def pool_kind(layer: PagedLayer) -> PagedLayer:
+    """Layers of one table share a pool if this is equal."""
+    if isinstance(layer, LatentLayer):
+        return LatentLayer(layer.latent_size, layer.rotary_size)
+    value_size = layer.value_size or layer.head_size
+    return AttentionLayer(layer.heads, layer.head_size, value_size=value_size)
+
+
+class Pool(ABC):
+    heads: int
+    key_size: int
+    value_size: int
+    layout: str  # of one layer
+    cache_dtype: str | None = None
+
+    def __init__(self, layers: tuple[int, ...], table: int) -> None:
+        self.layers, self.table = layers, table
+        self.caches: tuple[Tensor, ...] = ()
+        self.scales: tuple[Tensor, ...] = ()  # [layers, pages, tokens, heads], as the ops want
+
+    def _allocate(
+        self, shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        # Zeros, because other kernels may read past a sequence's end and mask by multiplying.
+        self.caches = tuple(
+            keep_in_place(torch.zeros(shape, dtype=dtype, device=device)) for shape in shapes
+        )
+        if dtype.itemsize == 1 and self.cache_dtype is None:
+            shape = (*shapes[0][:3], self.heads)
+            self.scales = tuple(
+                keep_in_place(torch.ones(shape, dtype=torch.float32, device=device).transpose(0, 1))
+                for _ in shapes
+            )
+
+    def page_tensors(self) -> list[Tensor]:
+        """Everything that belongs to a page, with the page as axis 0."""
+        return [*self.caches, *(scale.transpose(0, 1) for scale in self.scales)]
+
+    def check(self, query: Tensor, rows: int, options: Options) -> None:
+        """SDPA would broadcast some wrong shapes, and name others obscurely."""
+        fits = query.dim() == 3 and query.shape[0] == rows and query.shape[2] == self.key_size
+        if not fits or query.shape[1] % self.heads:
+            raise ValueError(
+                f"attend: query must be [{rows}, a multiple of {self.heads}, {self.key_size}], "
+                f"got {list(query.shape)}"
+            )
+
+    @abstractmethod
+    def write(self, index: int, key: Tensor, value: Tensor | None, slots: Tensor) -> None: ...
+
+    @abstractmethod
+    def decode(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor: ...
+
+    @abstractmethod
+    def gather(
+        self, index: int, table: Tensor, starts: Tensor, first: Tensor, rows: int, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """K and V as `[rows, heads, width]`. Only the first `value_size` of V's width count."""
+
+
+class AttentionPool(Pool):
+    layout = "BNHD"
+
+    def __init__(
+        self,
+        kind: AttentionLayer,
+        layers: tuple[int, ...],
+        table: int,
+        pages: int,
+        page_size: int,
+        dtype: torch.dtype | str,
+        device: torch.device,
+    ) -> None:
+        super().__init__(layers, table)
+        if isinstance(dtype, str):
+            raise ValueError(f"PagedKVCache: dtype {dtype!r} is only for latent layers, got {kind}")
+        self.heads, self.key_size = kind.heads, kind.head_size
+        self.value_size = kind.value_size or kind.head_size
+        shape = (pages, len(layers), page_size, self.heads)
+        self._allocate([(*shape, self.key_size), (*shape, self.value_size)], dtype, device)
+
+    def write(self, index: int, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
+        if value is None:
+            raise ValueError("write: an attention layer needs a value, got None")
+        if self.scales:
+            ops.write_quantized(key, value, *self.caches, *self.scales, slots, "BLNHD", index)
+        else:
+            ops.write(key, value, *self.caches, slots, "BLNHD", index)
+
+    def decode(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
+        table, seq_lens, query_starts = requests
+        cache = ("BLNHD", index, None, 1, 0, *(self.scales or (None, None)))
+        return ops.decode(query, *self.caches, table, seq_lens, *cache, *options, query_starts)
+
+    def gather(
+        self, index: int, table: Tensor, starts: Tensor, first: Tensor, rows: int, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        key = like.new_empty(rows, self.heads, self.key_size)
+        value = like.new_empty(rows, self.heads, self.value_size)
+        cache = ("BLNHD", index, None, 1, 0, *(self.scales or (None, None)))
+        ops.gather(*self.caches, table, starts, key, value, *cache, first)
+        return key, value
+
+
+class LatentPool(Pool):
+    layout = "BND"
+
+    def __init__(
+        self,
+        kind: LatentLayer,
+        layers: tuple[int, ...],
+        table: int,
+        pages: int,
+        page_size: int,
+        dtype: torch.dtype | str,
+        device: torch.device,
+    ) -> None:
+        super().__init__(layers, table)
+        self.heads, self.value_size = 1, kind.latent_size
+        self.key_size = width = kind.latent_size + kind.rotary_size
+        if isinstance(dtype, str):
+            if kind not in _DS_MLA_ROW_BYTES:
+                raise ValueError(
+                    f"PagedKVCache: dtype {dtype!r} needs latent_size 512 and rotary_size 64 or 0, "
+                    f"got {kind.latent_size} and {kind.rotary_size}"
+                )
+            self.cache_dtype, dtype, width = DS_MLA, torch.uint8, _DS_MLA_ROW_BYTES[kind]
+        self._allocate([(pages, len(layers), page_size, width)], dtype, device)
+
+    def check(self, query: Tensor, rows: int, options: Options) -> None:
+        super().check(query, rows, options)
+        if options.softmax_scale is None:
+            raise ValueError(
+                "attend: a latent layer needs softmax_scale, which depends on the model's head "
+                "size before absorption, got None"
+            )
+        if options.window or options.softcap or options.sinks is not None:
+            raise ValueError("attend: a latent layer takes no window, softcap or sinks")
+
+    def write(self, index: int, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
+        if value is None and key.shape[-1] == self.key_size:
+            key, value = key[..., : self.value_size], key[..., self.value_size :]
+        widths = (key.shape[-1], 0 if value is None else value.shape[-1])
+        if value is None or widths != (self.value_size, self.key_size - self.value_size):
+            raise ValueError(
+                f"write: a latent layer takes a key {self.value_size} wide and a value "
+                f"{self.key_size - self.value_size} wide, or whole rows and no value, got {widths}"
+            )
+        (cache,) = self.caches
+        if self.scales:  # one scale for the whole row, as `decode_mla` reads it
+            rows = torch.cat([key, value], -1)
+            ops.write_quantized(rows, None, cache, None, *self.scales, None, slots, "BLND", index)
+        elif widths[1] or self.cache_dtype:
+            ops.write(key, value, cache, None, slots, "BLN(2D)", index, self.cache_dtype)
+        else:
+            ops.write(key, None, cache, None, slots, "BLND", index)
+
+    def decode(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
+        table, seq_lens, query_starts = requests
+        sizes = (options.softmax_scale, self.value_size)
+        cache = ("BLND", index, self.cache_dtype, 1, 0, *(self.scales or (None,)))
+        return ops.decode_mla(query, *self.caches, table, seq_lens, *sizes, *cache, query_starts)
+
+    def gather(
+        self, index: int, table: Tensor, starts: Tensor, first: Tensor, rows: int, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        key = like.new_empty(rows, 1, self.key_size)
+        cache = ("BLND", index, self.cache_dtype, 1, 0, *(self.scales or (None,)), None)
+        ops.gather(*self.caches, None, table, starts, key, None, *cache, first)
+        # SDPA's fused kernels want K and V equally wide.
+        return key, key

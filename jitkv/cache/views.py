@@ -1,0 +1,69 @@
+"""What the cache tells its user."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LayerView:
+    """One layer in one step, under the names that the ops give these arguments.
+
+    A latent layer has its whole rows in `key_cache`, and no `value_cache`.
+    """
+
+    key_cache: Tensor
+    value_cache: Tensor | None
+    layout: str
+    cache_dtype: str | None
+    key_scale: Tensor | None
+    value_scale: Tensor | None
+    page_table: Tensor
+    page_scale: int
+    page_offset: int
+    seq_lens: Tensor
+    query_starts: Tensor
+    slots: Tensor
+    window: int | None
+    sink_tokens: int
+
+
+class LayerState(NamedTuple):
+    """Sequence `r` of the step keeps `states[i][indices[r]]`. Padding shares a spare row."""
+
+    states: tuple[Tensor, ...]
+    indices: Tensor
+
+
+@dataclass(frozen=True)
+class PoolStats:
+    """One pool. Recurrent layers have no table, and count one page for each sequence."""
+
+    layers: tuple[int, ...]
+    table: int | None
+    window: int | None
+    pages: int
+    used_pages: int
+    bytes: int
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """`tables_prepared` counts the times that a step's indices were worked out for a table."""
+
+    steps: int
+    tables_prepared: int
+    sequences: int
+    offloaded_sequences: int
+    offloaded_bytes: int
+    pools: tuple[PoolStats, ...]
+
+    @property
+    def bytes(self) -> int:
+        return sum(pool.bytes for pool in self.pools)
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(pool.used_bytes for pool in self.pools)

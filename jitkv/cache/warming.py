@@ -1,0 +1,45 @@
+"""One harmless call for each kernel that a cache can need.
+
+Every slot and page is negative and every length zero, so nothing is read or written.
+"""
+
+import numpy as np
+import torch
+
+from .layers import LatentLayer, RecurrentLayer
+from .pools import Options, Requests
+from .storage import Storage
+from .transfers import copy_pages
+
+_REQUESTS = 2
+
+
+def warm_copies(storage: Storage) -> None:
+    """One kernel serves every route, offloading included."""
+    no_pages = np.full(_REQUESTS, -1)
+    for tensors in (*storage.page_tensors, storage.state_tensors):
+        copy_pages(tensors, tensors, (no_pages, no_pages))
+
+
+def warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
+    starts = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=device)
+    zeros = starts.new_zeros(_REQUESTS)
+    slots = torch.full((_REQUESTS,), -1, device=device)
+    like = torch.empty(0, dtype=dtype, device=device)
+
+    for layer, number in {layer: n for n, layer in enumerate(storage.layers)}.items():
+        if isinstance(layer, RecurrentLayer):
+            continue
+        pool, index = storage.places[number]
+        table = starts.new_full((_REQUESTS, storage.tables[pool.table].width), -1)
+        key_size, value_size = pool.key_size, pool.value_size
+        if isinstance(layer, LatentLayer):
+            key_size, value_size = layer.latent_size, layer.rotary_size
+        key, value = (like.new_zeros(_REQUESTS, pool.heads, n) for n in (key_size, value_size))
+        pool.write(index, key, value, slots)
+        pool.gather(index, table, starts, zeros, _REQUESTS, like)
+
+        query = like.new_zeros(_REQUESTS, layer.query_heads or pool.heads, pool.key_size)
+        options = Options(1.0, layer.window, layer.sink_tokens)
+        for query_starts in (None, torch.zeros_like(starts)):
+            pool.decode(index, query, Requests(table, zeros, query_starts), options)
