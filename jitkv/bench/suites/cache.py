@@ -1,0 +1,142 @@
+"""The cache object: the host time of `begin_step`, and one decode step of `model.generate`."""
+
+import functools
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jitkv.bench import SELF_TIMED, Call, Case
+from jitkv.bench.case import Contender
+from jitkv.bench.timing import synchronize
+from jitkv.cache import AttentionLayer, PagedKVCache
+
+SEQUENCES, TIMED_STEPS = 256, 192
+NEW_TOKENS, UNTIMED_TOKENS = 48, 8  # the first steps compile and capture
+LLAMA_3_2_1B = {
+    "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64,
+}  # fmt: skip
+SMALL_LLAMA = LLAMA_3_2_1B | {
+    "vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2,
+}  # fmt: skip
+
+
+def _filled_cache(windows: list[int | None], length: int, device: torch.device) -> PagedKVCache:
+    """Lengths differ, so that each step finds some sequences at the end of a page."""
+    longest = length + SEQUENCES + TIMED_STEPS
+    layers = [AttentionLayer(1, 8, window) for window in windows]  # a step never touches the pools
+    cache = PagedKVCache(layers, SEQUENCES * longest, SEQUENCES, longest, device=device)
+    for number in range(SEQUENCES):
+        cache.begin_step({f"request {number}": length + number})
+    return cache
+
+
+def _begin_step_us(cache: PagedKVCache) -> float:
+    names, times = [f"request {number}" for number in range(SEQUENCES)], []
+    for turn in range(TIMED_STEPS):
+        tokens = dict.fromkeys(names[turn:] + names[:turn], 1)  # never the same order twice
+        synchronize(cache.device)
+        start = time.perf_counter()
+        cache.begin_step(tokens)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+@functools.cache
+def _model(device: torch.device) -> Any:
+    import transformers
+
+    sizes = LLAMA_3_2_1B if device.type == "cuda" else SMALL_LLAMA
+    config = transformers.AutoConfig.for_model(
+        "llama", **sizes, max_position_embeddings=8192, eos_token_id=None, tie_word_embeddings=True
+    )
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _prompts(batch: int, context: int, device: torch.device) -> Tensor:
+    return torch.randint(1024, (batch, context), device=device)
+
+
+def _generate_us(prompts: Tensor, cache: Any, compiled: bool) -> float:
+    """The median time from one token to the next. `generate` waits for the device after each."""
+    import transformers
+
+    stamps = []
+
+    def stamp(_tokens: Tensor, scores: Tensor) -> Tensor:
+        stamps.append(time.perf_counter())
+        return scores
+
+    torch.compiler.reset()  # or a second batch size would make the shapes dynamic
+    _model(prompts.device).generate(
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        past_key_values=cache,
+        max_new_tokens=NEW_TOKENS,
+        logits_processor=transformers.LogitsProcessorList([stamp]),
+        disable_compile=not compiled,
+    )
+    return statistics.median(b - a for a, b in pairwise(stamps[UNTIMED_TOKENS:])) * 1e6
+
+
+def _jitkv(prompts: Tensor, compiled: bool) -> Call:
+    from jitkv.integrations.transformers import paged_cache
+
+    batch, length = len(prompts), prompts.shape[1] + NEW_TOKENS
+
+    def call() -> float:
+        model = _model(prompts.device)
+        with paged_cache(model, batch * length, max_sequences=batch, max_length=length) as cache:
+            return _generate_us(prompts, cache, compiled)
+
+    return call
+
+
+def _dynamic_cache(prompts: Tensor) -> Call:
+    return partial(_generate_us, prompts, None, compiled=False)
+
+
+def _static_cache(prompts: Tensor) -> Call:
+    from transformers import StaticCache
+
+    config, length = _model(prompts.device).config, prompts.shape[1] + NEW_TOKENS
+    return lambda: _generate_us(prompts, StaticCache(config, length), compiled=True)
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    on_gpu = device.type == "cuda"
+    tables: dict[str, list[int | None]] = {"one table": [None], "two tables": [512, None]}
+    for name, windows in tables.items():
+        for length in (1024, 32768) if on_gpu else (1024,):
+            yield Case(
+                group=f"begin_step of {SEQUENCES} sequences, {name}",
+                size=f"length {length}",
+                setup=partial(_filled_cache, windows, length, device),
+                contenders={"jitkv": lambda cache: partial(_begin_step_us, cache)},
+                methods=(SELF_TIMED,),
+            )
+    if find_spec("transformers") is None:
+        return
+
+    contenders: dict[str, Contender] = {"jitkv": partial(_jitkv, compiled=on_gpu)}
+    if on_gpu:  # `generate` compiles only there
+        contenders["jitkv uncompiled"] = partial(_jitkv, compiled=False)
+        contenders["StaticCache compiled"] = _static_cache
+    contenders["DynamicCache"] = _dynamic_cache
+    model, context = ("Llama 3.2 1B", 4096) if on_gpu else ("a small Llama", 256)
+    for batch in (1, 32) if on_gpu else (1, 4):
+        yield Case(
+            group=f"decode step of {model}, context {context}",
+            size=f"batch {batch}",
+            setup=partial(_prompts, batch, context, device),
+            contenders=contenders,
+            methods=(SELF_TIMED,),
+        )

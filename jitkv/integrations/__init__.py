@@ -1,0 +1,1 @@
+"""jitkv inside other libraries. Each integration needs its own extra."""

@@ -1,0 +1,136 @@
+"""Puts jitkv's mask and attention functions into a model, and takes them out again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from jitkv.cache import PagedKVCache
+
+from .model_cache import ModelCache, PagedLayer, QueryOffset
+from .models import check_model, latent_modules, layers_of
+
+_NAME = "jitkv"
+_NO_CACHE = "paged_cache: inside the block, call the model with past_key_values=cache"
+
+
+@torch.compiler.disable
+def _begin_forward(
+    batch_size: int,
+    q_length: int,
+    q_offset: int,
+    mask_function: Callable[..., Tensor],
+    attention_mask: Tensor | None,
+    device: torch.device,
+    **_: Any,
+) -> Tensor:
+    """The mask function. `generate` calls it outside the compiled graph: the step starts here."""
+    if not isinstance(q_offset, QueryOffset):
+        raise ValueError(_NO_CACHE)
+    if q_length > 1:
+        rows = torch.arange(batch_size, device=device)[:, None]
+        queries = torch.arange(q_offset, q_offset + q_length - 1, device=device)
+        if mask_function(rows, 0, queries, queries + 1).any():
+            raise ValueError("paged_cache: the mask must be causal, which that of images is not")
+    q_offset.batch.begin(batch_size, q_length, attention_mask)
+    # Models take any 4-D mask as finished, and do not ask again.
+    return torch.empty(0, 0, 0, 0, device=device)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    layer: PagedLayer,
+    _value: Any,
+    _mask: Tensor,
+    scaling: float,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    output_attentions: bool = False,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(layer, PagedLayer):
+        raise ValueError(_NO_CACHE)
+    if dropout or output_attentions:
+        raise ValueError("paged_cache: attention takes no dropout and returns no weights")
+    batch = layer.batch
+    assert batch.step is not None
+    rows = batch.to_rows(query.detach())
+    if hasattr(module, "kv_b_proj"):
+        # Fold the keys' up-projection into the query, and apply the values' to the result.
+        split = module.qk_nope_head_dim
+        up = module.kv_b_proj.weight.detach().unflatten(0, (module.num_heads, -1))
+        absorbed = torch.einsum("thd,hdl->thl", rows[..., :split], up[:, :split])
+        rows = torch.cat([absorbed, rows[..., split:]], -1)
+        latents = batch.cache.attend(batch.step, layer.index, rows, scaling)
+        out = torch.einsum("thl,hdl->thd", latents, up[:, split:])
+    else:
+        out = batch.cache.attend(batch.step, layer.index, rows, scaling, softcap)
+    return batch.to_rectangle(out, query.shape[0], query.shape[2]), None
+
+
+def _keep_latents(latent: PagedLayer, rotary: PagedLayer) -> tuple[PagedLayer, PagedLayer]:
+    return latent, rotary
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, _begin_forward)
+
+
+def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[..., Any]]:
+    """`generate` would also compile chunks of a prefill, each into a graph of its own."""
+    get_compiled_call = model.get_compiled_call
+
+    def replacement(compile_config: Any) -> Callable[..., Any]:
+        compiled = get_compiled_call(compile_config)
+
+        def call(**inputs: Any) -> Any:
+            cache = inputs.get("past_key_values")
+            decoding = isinstance(cache, ModelCache) and cache._batch.decoding
+            return (compiled if decoding else model)(**inputs)
+
+        return call
+
+    return replacement
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        attributes.update(before)
+
+
+@contextmanager
+def paged_cache(
+    model: PreTrainedModel,
+    max_tokens: int,
+    dtype: torch.dtype | str | None = None,
+    windows: Sequence[int | None] | None = None,
+    **options: Any,
+) -> Iterator[ModelCache]:
+    """Yield a cache for `past_key_values`. Inside the block, the model attends through jitkv.
+
+    `dtype` is the cache's, by default the model's. `windows`, repeated over the layers, replaces
+    the model's own. The other options are `PagedKVCache`'s.
+    """
+    layers = layers_of(model.config, windows)
+    check_model(model)
+    config = model.config.get_text_config()
+    dtype = model.dtype if dtype is None else dtype
+    paged = PagedKVCache(layers, max_tokens, dtype=dtype, device=model.device, **options)
+    with ExitStack() as stack:
+        stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = _NAME
+        stack.enter_context(_replaced(model, "get_compiled_call", _compile_only_decoding(model)))
+        for module in latent_modules(model):
+            stack.enter_context(_replaced(module, "expand_kv", _keep_latents))
+        yield ModelCache(paged, model.dtype)

@@ -1,0 +1,74 @@
+"""`jitkv generate`, on a model in a folder."""
+
+import io
+import re
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from jitkv.cli import main
+
+from .models import VOCABULARY, small_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Token n is the word "wn". The chat template puts w1 before the prompt and w2 after it."""
+    folder = tmp_path_factory.mktemp("model")
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)})
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "w1 {{ messages[0].content }} w2"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template=template
+    ).save_pretrained(folder)
+    small_model("llama").save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tokens"), [(["w7 w8"], [1, 7, 8, 2]), (["-", "--raw"], [9, 10, 11])]
+)
+def test_it_prints_the_models_text_with_speed_and_memory(
+    folder, arguments, tokens, capsys, monkeypatch
+):
+    monkeypatch.setattr("sys.stdin", io.StringIO("w9 w10 w11"))
+    assert main(["generate", folder, *arguments, "--max-new-tokens", "6", "--device", "cpu"]) == 0
+    expected = small_model("llama").generate(torch.tensor([tokens]), max_new_tokens=6)[0, -6:]
+    text, report = capsys.readouterr()
+    assert text.split() == [f"w{token}" for token in expected]
+    assert re.search(rf"{len(tokens)} prompt tokens in .*; 6 new at [\d.]+ tokens/s", report)
+    assert "cache: 0.02 MiB used of 0.02 MiB" in report
+
+
+def test_a_seed_fixes_the_sample(folder, capsys):
+    def sample(seed):
+        options = ["--temperature", "2", "--seed", seed, "--max-new-tokens", "6", "--device", "cpu"]
+        assert main(["generate", folder, "w5", *options]) == 0
+        return capsys.readouterr().out
+
+    assert sample("1") == sample("1") != sample("2")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["", "--raw"], "at least one token"),
+        (["w5", "--max-new-tokens", "0"], "at least 1, got 0"),
+        (["w5", "--temperature", "nan"], "0 or more"),
+        (["w5", "--device", "meta"], "cpu or a GPU"),
+        (["w5", "--cache-dtype", "fp8_ds_mla"], "only for latent layers"),
+    ],
+)
+def test_bad_arguments_are_named(folder, arguments, message, capsys):
+    assert main(["generate", folder, *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_read(tmp_path, capsys):
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    assert main(["generate", str(tmp_path), "hello"]) == 1
+    assert "got 'gpt2'" in capsys.readouterr().err
