@@ -1,4 +1,4 @@
-"""A kernel's description as one word, so that a refused build can name the command that makes it."""
+"""A kernel's description as one word, so that an error can name the command that builds it."""
 
 import base64
 import json

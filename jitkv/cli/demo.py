@@ -9,14 +9,14 @@ import torch
 from .. import reference, write
 from ..bench.timing import BACK_TO_BACK, synchronize
 from ..build import target as targets
-from .doctor import describe
+from ._device import add_device_argument, chosen_device, describe
 
 _QUERY_HEADS, _HEADS, _HEAD_SIZE, _PAGE_SIZE, _LAYERS = 32, 8, 128, 16, 4
 _MAX_TOKENS = 1 << 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the best present)")
+    add_device_argument(parser)
     parser.add_argument("--tokens", type=int, default=8192, help="in the batch (default: 8192)")
 
 
@@ -24,10 +24,13 @@ def run(args: argparse.Namespace) -> int:
     tokens = args.tokens
     if not 1 <= tokens <= _MAX_TOKENS:
         raise ValueError(f"--tokens must be from 1 to {_MAX_TOKENS}, got {tokens}")
-    device = torch.empty(0, device=args.device or targets.best_device()).device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    device = chosen_device(args)
+    # Timing captures a graph, which the default stream cannot do.
+    with torch.cuda.stream(torch.cuda.Stream(device) if device.type == "cuda" else None):
+        return _demonstrate(tokens, device)
+
+
+def _demonstrate(tokens: int, device: torch.device) -> int:
     print(f"device      {describe(device)} (target {targets.of_device(device).arch})")
 
     torch.manual_seed(0)
@@ -63,8 +66,6 @@ def run(args: argparse.Namespace) -> int:
     print("check       the whole pool equals the reference")
 
     microseconds = BACK_TO_BACK.measure(calls, device)
-    moved_bytes = 2 * sum(tensor.nbytes for tensor in batches[0])
-    print(
-        f"warm call   {microseconds:.1f} us, {moved_bytes / microseconds / 1e3:.1f} GB/s read and written"
-    )
+    rate = 2 * sum(tensor.nbytes for tensor in batches[0]) / microseconds / 1e3
+    print(f"warm call   {microseconds:.1f} us, {rate:.1f} GB/s read and written")
     return 0

@@ -15,6 +15,7 @@ import torch
 from ..build import entry, settings, toolchain, trust, upkeep
 from ..build import target as targets
 from ..build.errors import BuildError
+from ._device import describe
 
 _VARIABLES = ("JITKV_", "CUDA_HOME", "CUDA_PATH", "ROCM_HOME", "ROCM_PATH", "CXX", "MAX_JOBS")
 
@@ -36,12 +37,6 @@ def show_versions(device: torch.device) -> None:
     show("torch", f"{torch.__version__}, {runtime.replace('CUDA None', 'for CPU only')}")
     show("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     show("device", describe(device))
-
-
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{device}, {torch.cuda.get_device_name(device)}"
-    return f"{device}, {torch.get_num_threads()} threads"
 
 
 def run(args: argparse.Namespace) -> int:
