@@ -14,5 +14,6 @@ step ci/lint.sh
 step ci/install-rocm.sh
 have_nvcc || step install_jitkv nvcc
 step ci/package.sh
+step ci/real-model.sh
 step ci/test.sh -m slow
 step ci/test.sh

@@ -20,6 +20,7 @@ from .ops.copies import batched_copy, copy_pages, pinned_empty
 from .ops.faults import check
 from .ops.gather import gather
 from .ops.writes import rotary_write, write, write_quantized
+from .prebuild import warm
 
 __all__ = [
     "AttentionLayer",
@@ -46,6 +47,7 @@ __all__ = [
     "reference",
     "rotary_write",
     "unalias",
+    "warm",
     "write",
     "write_quantized",
 ]

@@ -1,0 +1,97 @@
+"""Builds kernels before they are needed, with or without the device that will run them."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import layout as layouts
+from ..build import store
+from ..build import target as targets
+from ..build.render import Source
+from ..cache import AttentionLayer, LatentLayer
+from ..formats import CACHE_DTYPES, FLOAT_DTYPES, TILED_ROWS, dtype_name
+from ..ops.caches import MAX_PAGE_SIZE
+
+ModelLike = str | os.PathLike[str] | Sequence[AttentionLayer | LatentLayer] | Callable[[], object]
+
+
+def warm(
+    model: ModelLike,
+    target: str | None = None,
+    tensor_parallel: int = 1,
+    layout: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    cache_dtype: torch.dtype | str | None = None,
+    page_size: int | None = None,
+    scales: str = "tensor",
+    progress: bool = False,
+) -> list[Path]:
+    """Builds every kernel that a model needs, `MAX_JOBS` at a time, and returns their paths.
+
+    `model` is a config.json, its folder, a name on the Hugging Face hub, or a list of layers. It
+    may also be a function that makes its own calls of the ops on meta tensors; then only `target`
+    and `progress` apply.
+
+    `target` is "sm_90", "gfx942", "gfx950" or "cpu", and needs no such device; the default is the
+    best device present. Without a `layout` the kernels are `PagedKVCache`'s. With one they are the
+    ops' on dense caches of that layout, with 8-bit `scales` per "tensor", "head", "page" or
+    "token". `dtype` is that of keys and queries: by default the config's, and for a CPU float32
+    too. `cache_dtype` defaults to it, and `page_size` to 16.
+    """
+    options = (tensor_parallel, layout, dtype, cache_dtype, page_size, scales)
+    return store.build_all(sources_for(model, target, *options), progress)
+
+
+def sources_for(
+    model: ModelLike,
+    target: str | None,
+    tensor_parallel: int,
+    layout: str | None,
+    dtype: torch.dtype | str | None,
+    cache_dtype: torch.dtype | str | None,
+    page_size: int | None,
+    scales: str,
+) -> list[Source]:
+    """What `warm` would build."""
+    from ..ops.recording import sources_of
+    from .calls import SCALE_KINDS, Engine, cache_object_calls
+    from .config import Model, read_model
+
+    chosen = targets.of_device(targets.best_device()) if target is None else targets.named(target)
+    if callable(model):
+        return sources_of(model, chosen)
+    if isinstance(model, str | os.PathLike):
+        shapes = read_model(Path(model))
+    else:
+        shapes = Model(tuple(one for one in model if isinstance(one, AttentionLayer | LatentLayer)))
+        if not shapes.layers:
+            raise ValueError(f"model must hold an AttentionLayer or LatentLayer, got {model!r}")
+    if scales not in SCALE_KINDS:
+        raise ValueError(f"scales must be one of {', '.join(SCALE_KINDS)}, got {scales!r}")
+    if page_size is None:
+        page_size = 16 if layout is None or "N" in layouts.parse(layout)[0] else 1
+    if not 1 <= page_size <= MAX_PAGE_SIZE:
+        raise ValueError(f"page_size must be from 1 to {MAX_PAGE_SIZE}, got {page_size}")
+    inputs = [_choose("dtype", dtype or shapes.dtype, FLOAT_DTYPES)]
+    if dtype is None and not chosen.is_gpu:
+        inputs.append(torch.float32)  # in which a CPU runs most models
+    sources = []
+    for input_dtype in dict.fromkeys(inputs):
+        stored = _choose("cache_dtype", cache_dtype or input_dtype, (*CACHE_DTYPES, TILED_ROWS))
+        common = (shapes.shard(tensor_parallel), input_dtype, stored, page_size)
+        if layout is None:
+            sources += sources_of(functools.partial(cache_object_calls, *common), chosen)
+        else:
+            sources += sources_of(Engine(*common, layout, scales).calls, chosen)
+    return list(dict.fromkeys(sources))
+
+
+def _choose(argument: str, given: torch.dtype | str, choices: Sequence[Any]) -> Any:
+    by_name = {dtype_name(choice): choice for choice in choices}
+    if (name := str(given).removeprefix("torch.")) not in by_name:
+        raise ValueError(f"{argument} must be one of {', '.join(by_name)}, got {given!r}")
+    return by_name[name]

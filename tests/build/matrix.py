@@ -1,0 +1,79 @@
+"""The binaries that CI compiles for each GPU target.
+
+The writes cover every pair of layout and cache dtype. Input dtype, kind of scale and shape rotate
+through those pairs, and so do the other kernels.
+"""
+
+import functools
+from itertools import product
+
+import torch
+
+from jitkv import AttentionLayer, LatentLayer
+from jitkv.ops.recording import sources_of
+from jitkv.prebuild.calls import SCALE_KINDS, Engine
+from jitkv.prebuild.config import Model
+
+INPUTS = (torch.bfloat16, torch.float16, torch.bfloat16, torch.float32, torch.float16)
+LAYOUTS = ("BNHD", "BHN(2D)", "BHDNd,BHDN", "BHDNd,BHNDn")
+CACHES = (None, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
+LAYERS = (
+    AttentionLayer(8, 128, query_heads=32),
+    AttentionLayer(1, 256, query_heads=4),
+    AttentionLayer(2, 64, query_heads=16),
+    AttentionLayer(4, 192, value_size=128, query_heads=64),
+)
+WRITES = ("write", "write_page_scaled")
+
+
+def _meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _unaligned_write():
+    rows, cache = _meta(3, 1, 46), _meta(8, 16, 1, 46)
+    torch.ops.jitkv.write(rows, rows, cache, cache.clone(), _meta(3, dtype=torch.int32))
+
+
+def _batched_copy():
+    words = torch.zeros(3, dtype=torch.int64)
+    torch.ops.jitkv.batched_copy(words, words, words, torch.device("cpu"))
+
+
+def _entries():
+    """Name -> (calls, the kernels to take from them, which variant of each)."""
+    entries = {
+        "unaligned": (_unaligned_write, WRITES, 0),
+        "addresses": (_batched_copy, ["batched_copy"], 0),
+    }
+    for (i, layout), (j, cache) in product(enumerate(LAYOUTS), enumerate(CACHES)):
+        dtype, scales = INPUTS[(i + j) % 5], SCALE_KINDS[(i + j) % 4]
+        model = Model((LAYERS[(3 * i + j) % 4],), norms_heads=j % 2 == 1)
+        kernels = list(WRITES)
+        kernels += ["gather"] * (j % 4 == i) + ["rotary_write"] * ((i + j) % 4 == 0)
+        kernels += ["decode", "decode_plain"] * (i < 2 or i == j)
+        kernels += ["compute_slots", "copy_pages"] * (i == j == 0)
+        engine = Engine(model, dtype, cache or dtype, 16, layout, scales)
+        name = f"{layout}-{dtype}-{cache or 'same'}-{scales}".replace("torch.", "")
+        entries[name] = (engine.calls, kernels, -i)
+    for variant, (cache, heads) in enumerate(
+        [(torch.bfloat16, 16), (torch.float8_e4m3fn, 128), ("fp8_ds_mla", 16)]
+    ):
+        model = Model((LatentLayer(query_heads=heads),))
+        engine = Engine(model, torch.bfloat16, cache, 64, "BN(2D)", "tensor")
+        kernels = ["write", "decode", *["gather"] * (cache == "fp8_ds_mla")]
+        entries[f"latent-{cache}".replace("torch.", "")] = (engine.calls, kernels, variant)
+    return entries
+
+
+ENTRIES = _entries()
+# Each kernel once or twice, for the targets that only have to build.
+FEW = ("BNHD-bfloat16-same-tensor", "BHN(2D)-bfloat16-float8_e4m3fn-page", "latent-fp8_ds_mla")
+
+
+@functools.cache
+def sources(name, target):
+    calls, kernels, variant = ENTRIES[name]
+    recorded = sources_of(calls, target)
+    found = ([source for source in recorded if source.name == kernel] for kernel in kernels)
+    return [variants[variant % len(variants)] for variants in found if variants]

@@ -1,0 +1,133 @@
+"""Every kernel compiles and links for each GPU target, into the instructions it was written for."""
+
+import os
+import re
+
+import pytest
+from torch.utils.hipify import hipify_python
+
+from jitkv.build import store, target, toolchain
+from jitkv.build.errors import BuildError
+from jitkv.build.render import TEMPLATES
+from jitkv.build.target import Target
+from tests.build import binaries, matrix
+
+SHARED_KIB = {"gfx942": 64, "gfx950": 160}  # NVIDIA's compiler refuses more than its chips have
+WIDE = {
+    "cuda": (r"\b(LDG\S*\.128|LDGSTS\S*\.128|UBLKCP|UTMALDG)", r"\bSTG\S*\.128"),
+    "hip": (r"(global|flat|buffer)_load_dwordx4", r"(global|flat|buffer)_store_dwordx4"),
+}
+MATRIX_INSTRUCTION = {"cuda": r"\bHG?MMA", "hip": r"v_mfma"}
+VENDOR_NAMES = re.compile(
+    r"(?i:cuda|nvidia|nvcc|hopper|(?<![a-z])(hip|amd|rocm|warp|wavefront|ptx|sass|mfma|wgmma))"
+    r"|gfx\d|sm_?\d\d|JITKV_SM|__shfl|__ballot|\basm\b|__nv|__CUDA|__HIP"
+)
+
+
+def kernels_of(source, scratch):
+    library = store.ensure(source)
+    if source.target.platform == "cuda":
+        return list(binaries.cuda_kernels(library, source.target.arch))
+    folder = scratch / library.stem
+    folder.mkdir()
+    return list(binaries.hip_kernels(library, source.target.arch, folder))
+
+
+def buildable(arch):
+    try:
+        chosen = target.named(arch)
+        toolchain.require(chosen)
+        binaries.require_tools(chosen.platform)
+    except BuildError as error:
+        if os.environ.get("JITKV_TEST_TOOLCHAINS") == "required":
+            raise
+        pytest.skip(str(error))
+    return chosen
+
+
+def check_wide_accesses(name, source, code):
+    """Rows of 16-bit values on either side move 16 bytes at a time."""
+    load, store = (bool(re.search(pattern, code)) for pattern in WIDE[source.target.platform])
+    if name == "unaligned" or source.name in ("compute_slots", "decode_plain"):
+        return
+    has_16_bit_cache = "-same-" in name or name in ("addresses", "latent-bfloat16")
+    if source.name != "gather" or has_16_bit_cache:
+        assert load, f"{source.name} has no 16-byte load"
+    if source.name == "gather" or (has_16_bit_cache and source.name != "decode"):
+        assert store, f"{source.name} has no 16-byte store"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", matrix.ENTRIES)
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
+def test_the_matrix(arch, name, tmp_path):
+    chosen = buildable(arch)
+    for source in matrix.sources(name, chosen):
+        kernels = kernels_of(source, tmp_path)
+        assert kernels
+        for kernel in kernels:
+            assert kernel.spilled_bytes == 0, f"{source.name}: {kernel.name} spills"
+            if chosen.platform == "hip":
+                assert kernel.shared_bytes <= SHARED_KIB[arch] * 1024
+            elif any("ACQBULK" in line for line in kernel.instructions):
+                assert not binaries.accesses_before_the_wait(kernel.instructions), kernel.name
+            else:
+                assert source.name not in matrix.WRITES, "a write must wait before it reads"
+        code = "\n".join(line for kernel in kernels for line in kernel.instructions)
+        check_wide_accesses(name, source, code)
+        if source.name == "decode":
+            assert re.search(MATRIX_INSTRUCTION[chosen.platform], code)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", matrix.FEW)
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+def test_other_nvidia_chips_build(arch, name, tmp_path):
+    for source in matrix.sources(name, buildable(arch)):
+        assert kernels_of(source, tmp_path)
+
+
+def all_sources(chosen):
+    return [source for name in matrix.ENTRIES for source in matrix.sources(name, chosen)]
+
+
+def test_every_kernel_is_in_the_matrix():
+    templates = {path.name.removesuffix(".gpu.h") for path in TEMPLATES.glob("kernels/*.gpu.h")}
+    assert {source.name for source in all_sources(Target("hip", "gfx942"))} == templates
+
+
+def test_hipify_changes_and_writes_nothing(tmp_path):
+    by_name = {source.name: source for source in all_sources(Target("hip", "gfx942"))}
+    files = {tmp_path / f"{name}.hip": source.render() for name, source in by_name.items()}
+    for path, text in files.items():
+        path.write_text(text)
+    hipify_python.hipify(
+        str(tmp_path),
+        output_directory=str(tmp_path),
+        extra_files=list(map(str, files)),
+        is_pytorch_extension=True,
+    )
+    assert {path: path.read_text() for path in tmp_path.iterdir()} == files
+
+
+def test_only_the_platform_headers_name_a_vendor():
+    # The dispatcher is no kernel, and has to spell torch's names.
+    paths = [
+        p
+        for p in TEMPLATES.glob("*/**/*.h")
+        if not {"platform", "dispatcher"} & set(p.relative_to(TEMPLATES).parts)
+    ]
+    assert TEMPLATES / "kernels" / "write.gpu.h" in paths
+    assert VENDOR_NAMES.search((TEMPLATES / "platform" / "hip" / "base.h").read_text())
+    lines = [
+        (path.name, line)
+        for path in [*paths, TEMPLATES / "module.j2"]
+        for line in path.read_text().splitlines()
+    ]
+    assert not [found for found in lines if VENDOR_NAMES.search(found[1])]
+
+
+def test_the_scan_finds_a_load_that_slips_past_the_wait():
+    safe = ["@P0 BRA 0x30", "ACQBULK", "LDG.E R0, [R2]", "EXIT", "STG.E [R2], R0"]
+    assert binaries.accesses_before_the_wait(safe) == []
+    assert binaries.accesses_before_the_wait(["@P0 BRA 0x20", *safe[1:]]) == ["LDG.E R0, [R2]"]

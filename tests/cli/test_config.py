@@ -1,0 +1,90 @@
+"""Config files are read as people save them, or refused with the cause."""
+
+import json
+
+import pytest
+import transformers
+
+from jitkv import AttentionLayer, LatentLayer
+from jitkv.integrations.transformers import layers_of
+from jitkv.prebuild import config
+from jitkv.prebuild.config import read_model
+
+SMALL = {
+    "hidden_size": 576,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "num_hidden_layers": 2,
+    "torch_dtype": "float16",
+    "name": "café",
+}
+TEXT = json.dumps(SMALL, indent=2, ensure_ascii=False)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def save_and_read(content):
+        data = content if isinstance(content, bytes) else json.dumps(content).encode()
+        (tmp_path / "config.json").write_bytes(data)
+        return read_model(tmp_path)
+
+    return save_and_read
+
+
+SAVED = {
+    **{name: TEXT.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "cp1252")},
+    "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "nested": {"hidden_size": 1, "text_config": SMALL, "vision_config": {"num_attention_heads": 2}},
+    "null head_dim": SMALL | {"head_dim": None},
+    "floats": SMALL | {"hidden_size": 576.0},
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_saved_forms(read, form):
+    model = read(SAVED[form])
+    assert model.layers == (AttentionLayer(3, 64, query_heads=9),)
+    assert model.dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "not JSON"),
+        (TEXT[:-5].encode(), "not JSON.*line 7"),
+        (b"[" * 100_000, "not JSON"),
+        ([SMALL], "expected a JSON object"),
+        ({"hidden_size": 8}, "num_attention_heads is missing"),
+        (SMALL | {"head_dim": "64"}, "head_dim must be an integer"),
+        (SMALL | {"head_dim": float("nan")}, "head_dim must be an integer"),
+        (SMALL | {"num_key_value_heads": 2}, "cannot share 2 KV heads"),
+        (SMALL | {"hidden_size": 577}, "head_dim is missing"),
+        (SMALL | {"num_hidden_layers": 10**9, "model_type": "qwen3"}, "at most 4096"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_file_and_the_cause(read, content, words):
+    with pytest.raises(ValueError, match=f"config.json: .*{words}"):
+        read(content)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "gemma3", "deepseek_v3"])
+def test_it_agrees_with_the_transformers_integration(tmp_path, kind):
+    saved = transformers.AutoConfig.for_model(kind)
+    saved.save_pretrained(tmp_path)
+    windows = None if kind == "deepseek_v3" else [None]
+    assert set(read_model(tmp_path).layers) == set(layers_of(saved, windows))
+
+
+def test_a_head_size_left_to_the_model_type_is_never_guessed(read, monkeypatch):
+    text = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads": 16}
+    assert read({"text_config": text}).layers[0].head_size == 256
+    monkeypatch.setattr(config, "find_spec", lambda name: None)
+    with pytest.raises(ValueError, match="head_dim is missing"):
+        read({"text_config": text})
+
+
+def test_sharding():
+    layers = (AttentionLayer(4, 64, query_heads=32), LatentLayer(query_heads=128))
+    expected = (AttentionLayer(1, 64, query_heads=4), LatentLayer(query_heads=16))
+    assert config.Model(layers).shard(8).layers == expected

@@ -1,0 +1,99 @@
+"""`jitkv warm`: what it builds is all that serving needs."""
+
+import re
+import shlex
+
+import pytest
+import torch
+
+import jitkv
+from jitkv import cli
+from jitkv.build import target
+from jitkv.build.target import Target
+from jitkv.ops.recording import sources_of
+from jitkv.prebuild import sources_for
+from tests.build.processes import Sandbox, write_and_check
+
+LLAMA = [jitkv.AttentionLayer(8, 128, query_heads=32)] * 2
+DEFAULTS = {
+    **dict.fromkeys(("target", "layout", "dtype", "cache_dtype", "page_size")),
+    **{"tensor_parallel": 1, "scales": "tensor"},
+}
+SM_90, GFX942 = Target("cuda", "sm_90", 13), Target("hip", "gfx942", 7)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def planned(monkeypatch, chosen, model=LLAMA, **options):
+    monkeypatch.setattr(target, "named", lambda name: chosen)
+    return set(sources_for(model, **DEFAULTS | {"target": chosen.arch} | options))
+
+
+@pytest.mark.parametrize("chosen", [SM_90, GFX942], ids=lambda one: one.arch)
+@pytest.mark.parametrize("tokens", [1, 7, 5000])
+def test_it_covers_an_engine_with_views_of_one_pool(monkeypatch, chosen, tokens):
+    def serve():
+        query, key, value = meta(tokens, 12, 128).split([8, 2, 2], dim=1)
+        caches = meta(999, 30, 2, 16, 2, 128, dtype=torch.float8_e4m3fn)[:, 7].unbind(1)
+        scale, indices = meta(dtype=torch.float32), meta(tokens, dtype=torch.int32)
+        scales = {"key_scale": scale, "value_scale": scale}
+        jitkv.write(key, value, *caches, indices, **scales)
+        jitkv.rotary_write(query, key, value, *caches, indices, indices, meta(4096, 128), **scales)
+        jitkv.decode(query, *caches, meta(tokens, 33, dtype=torch.int32), indices, **scales)
+
+    options = {"tensor_parallel": 4, "layout": "NHD", "cache_dtype": "float8_e4m3fn"}
+    assert set(sources_of(serve, chosen)) <= planned(monkeypatch, chosen, **options)
+
+
+@pytest.mark.parametrize(
+    "layout", ["HND", "BHD", "B2NHD", "BL2HND", "BHN(2D)", "BHDNd,BHDN", "BHDNd,BHNDn"]
+)
+def test_every_layout_can_be_planned(monkeypatch, layout):
+    sources = planned(monkeypatch, SM_90, layout=layout, cache_dtype="int8", scales="token")
+    assert {"dispatcher", "write", "gather", "copy_pages"} < {source.name for source in sources}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("", "give one of"),
+        ("config.json --heads 2", "give one of"),
+        ("/no/such/model", "does not exist"),
+        ("--heads 0 --head-size 64", "heads must be"),
+        ("--heads 99999 --head-size 64 --layout NHD", "1 to 1024 heads"),
+        ("--heads 6 --head-size 64 --tp 4", "tensor-parallel size must divide"),
+        ("--heads 2 --head-size 64 --tp 0", "tensor-parallel size must divide"),
+        ("--heads 2 --head-size 64 --page-size 0", "page_size must be"),
+        ("--heads 2 --head-size 64 --layout 'BN;D'", "the axes B, N"),
+        ("--heads 2 --head-size 64 --layout BND", "has one KV head"),
+        ("--heads 2 --head-size 64 --cache-dtype fp4", "cache_dtype must be one of"),
+        ("--heads 2 --head-size 64 --target ../x", "the target must be"),
+        ("--kernel nonsense", "not a kernel's description"),
+    ],
+)
+def test_bad_options_are_refused(capsys, arguments, words):
+    assert cli.main(["warm", *shlex.split(arguments)]) == 1
+    assert words in capsys.readouterr().err
+
+
+def test_source_prints_the_rendered_kernel(capsys):
+    assert cli.main(["source", "write", "--heads", "3", "--head-size", "64"]) == 0
+    assert "struct Params {" in capsys.readouterr().out
+    assert cli.main(["source", "wrote", "--heads", "3", "--head-size", "64"]) == 1
+    assert "KERNEL must be one of dispatcher, " in capsys.readouterr().err
+
+
+def run_command(*arguments):
+    assert cli.main(arguments) == 0
+
+
+def test_a_refused_build_names_the_command_that_makes_it(tmp_path, real_backend):
+    sandbox, call = Sandbox(tmp_path), (write_and_check, torch.bfloat16, real_backend.name)
+    refusal = sandbox.run(*call, status=1, JITKV_DISABLE_JIT=1)
+    [command] = re.findall(r"^  jitkv (warm .*)$", refusal, re.MULTILINE)
+    assert not sandbox.cache.exists()
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    sandbox.run(run_command, *command.split(), JITKV_DISABLE_JIT=1, **hidden)
+    assert sandbox.run(*call, JITKV_DISABLE_JIT=1, PATH="/nowhere") == ""
