@@ -10,7 +10,16 @@
 
 namespace jitkv {
 
-using Vector = AlignedWords<4>;
+// Whole structs that are assigned end up in scratch memory on AMD; a Pack moves word by word.
+using Vector = Pack<Format::kBits32, 4>;
+
+JITKV_DEVICE Vector load_vector(char* address) {
+  return Vector::load<4>([=](int) { return address; });
+}
+
+JITKV_DEVICE void store_vector(char* address, const Vector& vector) {
+  vector.store<4>([=](int) { return address; });
+}
 
 constexpr int kTeamThreads = 32;
 constexpr int kLoadsInFlight = 8;

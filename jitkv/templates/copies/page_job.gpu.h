@@ -32,8 +32,8 @@ struct PageJob {
     return offset + unit * loops[rank - 1].stride[side];
   }
 
-  JITKV_DEVICE void load(char* address, Vector& unit) const { unit = at<Vector>(address); }
-  JITKV_DEVICE void store(char* address, const Vector& unit) const { at<Vector>(address) = unit; }
+  JITKV_DEVICE void load(char* address, Vector& unit) const { unit = load_vector(address); }
+  JITKV_DEVICE void store(char* address, const Vector& unit) const { store_vector(address, unit); }
 
   // The narrow widths share their code, to save compile time.
   JITKV_DEVICE void load(char* address, uint64_t& unit) const {

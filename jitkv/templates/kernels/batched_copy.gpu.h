@@ -29,11 +29,11 @@ JITKV_DEVICE void copy_aligned(char* src, char* dst, int bytes) {
   Vector vectors[kLoadsInFlight] = {};  // or they would stay live from chunk to chunk, and spill
   JITKV_UNROLL
   for (int i = 0; i < kLoadsInFlight; ++i) {
-    if (i * kStepBytes < bytes) vectors[i] = at<Vector>(src + i * kStepBytes);
+    if (i * kStepBytes < bytes) vectors[i] = load_vector(src + i * kStepBytes);
   }
   JITKV_UNROLL
   for (int i = 0; i < kLoadsInFlight; ++i) {
-    if (i * kStepBytes < bytes) at<Vector>(dst + i * kStepBytes) = vectors[i];
+    if (i * kStepBytes < bytes) store_vector(dst + i * kStepBytes, vectors[i]);
   }
 }
 
@@ -45,12 +45,12 @@ JITKV_DEVICE void copy_skewed(char* src, char* dst, int bytes, uint32_t skew) {
     JITKV_UNROLL
     for (int i = 0; i < kSteps; ++i) {
       if (i * kStepBytes >= bytes) continue;
-      low[i] = at<Vector>(src + i * kStepBytes);
-      high[i] = at<Vector>(src + i * kStepBytes + kVectorBytes);
+      low[i] = load_vector(src + i * kStepBytes);
+      high[i] = load_vector(src + i * kStepBytes + kVectorBytes);
     }
     JITKV_UNROLL
     for (int i = 0; i < kSteps; ++i) {
-      if (i * kStepBytes < bytes) at<Vector>(dst + i * kStepBytes) = realign(low[i], high[i], skew);
+      if (i * kStepBytes < bytes) store_vector(dst + i * kStepBytes, realign(low[i], high[i], skew));
     }
     src += kSteps * kStepBytes;
     dst += kSteps * kStepBytes;
