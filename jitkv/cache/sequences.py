@@ -3,6 +3,8 @@
 Every method checks first and then changes, so a refusal leaves things as they were.
 """
 
+import contextlib
+from array import array
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from itertools import repeat
@@ -101,13 +103,14 @@ class Sequences:
             rows[rows < 0] = started = self._peek_rows("begin_step", len(newcomers))
 
         before = self.lengths[rows]
-        after = before + counts
-        if max(after.max(initial=0), counts.max(initial=0)) > self.max_length:
-            name = list(tokens)[(counts > self.max_length - before).argmax()]
+        too_long = counts > self.max_length - before
+        if np.count_nonzero(too_long):
+            name = list(tokens)[too_long.argmax()]
             raise ValueError(
                 f"begin_step: {tokens[name]} more tokens would make sequence {name!r} longer "
                 f"than max_length ({self.max_length})"
             )
+        after = before + counts
         held = (before + (self.page_size - 1)) // self.page_size
         ends = rows * self.width + held
         tails = ends[held * self.page_size > before] - 1
@@ -186,10 +189,11 @@ class Sequences:
 
 
 def _token_counts(tokens: Mapping[Hashable, int]) -> np.ndarray:
-    counts = np.array(list(tokens.values()))
-    if counts.dtype != np.int64 or counts.ndim != 1 or counts.min(initial=1) < 1:
-        for name, count in tokens.items():
-            require_integers("begin_step", 1, **{f"the token count of {name!r}": count})
-        # Counts too large for 64 bits are too large for any cache.
-        counts = np.array([min(count, 2**62) for count in tokens.values()], np.int64)
-    return counts
+    # Unlike numpy, `array` refuses floats.
+    with contextlib.suppress(TypeError, OverflowError):
+        counts = np.frombuffer(array("q", list(tokens.values())), np.int64)
+        if counts.min(initial=1) >= 1:
+            return counts
+    for name, count in tokens.items():
+        require_integers("begin_step", 1, **{f"the token count of {name!r}": count})
+    raise ValueError(f"begin_step: token counts must be at most max_length, got {tokens}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .sequences import Appended, Sequences
-from .table import ranges
+from .table import NOTHING, ranges
 
 # Sequences with more new tokens than this go through gather and SDPA.
 MOST_DECODE_QUERIES = 8
@@ -67,6 +67,9 @@ class _Frame:
         self.state_rows, self.positions = self._reserve(requests), self._reserve(rows)
         self.slots = [self._reserve(rows) for _ in range(table_count)]
         self.starts, self.seq_lens = self._reserve(requests + 1, 2), self._reserve(requests, 2)
+        # Room for what a decode step changes: each sequence may take a page and give one back.
+        self.room = 2 * requests * table_count
+        self.cells, self.pages = self._reserve(self.room), self._reserve(self.room, 2)
 
     def _reserve(self, count: int, per_word: int = 1) -> slice:
         start = self.words * per_word
@@ -78,6 +81,7 @@ class _Frame:
 class _DeviceFrame:
     frame: _Frame
     buffer: Tensor
+    changes: tuple[Tensor, Tensor]
     tables: Tensor
     tensors: tuple[Tensor, Tensor, Tensor, Tensor, tuple[Tensor, ...], tuple[Tensor, ...]]
 
@@ -93,6 +97,7 @@ class StepBuilder:
         shape = (self._table_count, sequences.max_sequences + 1, sequences.width)
         self._mirror = torch.full(shape, -1, dtype=torch.int32, device=device)
         self._mirror_cells = self._mirror.view(-1)
+        self._last_cell = self._mirror.numel() - 1
         self._step_tables = torch.empty_like(self._mirror_cells)
         # Buffers are never dropped or moved, since a captured graph may read them.
         self._buffers: dict[int, Tensor] = {}
@@ -103,7 +108,7 @@ class StepBuilder:
         # Torch's pinned allocator reuses a block only once its copy is done.
         return torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=self._pinned)
 
-    def upload(self, values: list[int]) -> Tensor:
+    def upload(self, values: list[int] | np.ndarray) -> Tensor:
         staging = self._staging(len(values))
         staging.numpy()[:] = values
         return staging.to(self._device, non_blocking=True)
@@ -128,28 +133,20 @@ class StepBuilder:
         )
         if len(self._frames) >= _MOST_FRAMES:
             del self._frames[next(iter(self._frames))]
-        self._frames[requests, rows] = _DeviceFrame(frame, wide, tables, tensors)
+        changes = (wide[frame.cells], narrow[frame.pages])
+        self._frames[requests, rows] = _DeviceFrame(frame, wide, changes, tables, tensors)
         return self._frames[requests, rows]
 
-    def _update_mirror(self) -> None:
-        cells, pages = [], []
+    def _changes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mirror's cells that are out of date, and their pages."""
+        cells, pages = [NOTHING], [NOTHING]
         cells_per_table = (self._sequences.max_sequences + 1) * self._sequences.width
         for index, table in enumerate(self._sequences.tables):
-            if table.changed:
-                changed = np.concatenate(table.changed)
-                cells.append(changed + index * cells_per_table)
+            for changed in table.changed:
+                cells.append(changed + index * cells_per_table if index else changed)
                 pages.append(table.cells[changed])
-        count = sum(map(len, cells))
-        if count:
-            staging = self._staging(2 * count)
-            words = staging.numpy()
-            np.concatenate(cells, out=words[:count])
-            np.concatenate(pages, out=words.view(np.int32)[2 * count : 3 * count])
-            sent = staging.to(self._device, non_blocking=True)
-            new_pages = sent.view(torch.int32)[2 * count : 3 * count]
-            self._mirror_cells.scatter_(0, sent[:count], new_pages)
-        for table in self._sequences.tables:
             table.changed.clear()
+        return np.concatenate(cells), np.concatenate(pages)
 
     def _fill(self, words: np.ndarray, frame: _Frame, appended: Appended, tokens: int) -> None:
         sequences, counts, count = self._sequences, appended.counts, len(appended.counts)
@@ -159,20 +156,15 @@ class StepBuilder:
         columns = positions // sequences.page_size
         cells, offsets = first_cells + columns, positions - columns * sequences.page_size
 
-        def put(target: np.ndarray, values: np.ndarray, padding: int) -> None:
-            target[: len(values)] = values
-            if len(target) > len(values):
-                target[len(values) :] = padding
-
-        put(words[frame.state_rows], appended.rows, sequences.max_sequences)
-        put(words[frame.positions], positions, 0)
+        _put(words[frame.state_rows], appended.rows, sequences.max_sequences)
+        _put(words[frame.positions], positions, 0)
         for table, slots in zip(sequences.tables, frame.slots, strict=True):
-            put(words[slots], table.cells[cells] * np.int64(sequences.page_size) + offsets, -1)
+            _put(words[slots], table.cells[cells] * sequences.page_size + offsets, -1)
             self.tables_prepared += 1
         halves = words.view(np.int32)
         halves[frame.starts.start] = 0
-        put(halves[frame.starts][1:], counts.cumsum(), tokens)
-        put(halves[frame.seq_lens], appended.lengths, 0)
+        _put(halves[frame.starts][1:], counts.cumsum(), tokens)
+        _put(halves[frame.seq_lens], appended.lengths, 0)
 
     def build(self, names: tuple[Hashable, ...], appended: Appended, pad_to: int | None) -> Step:
         tokens = int(appended.counts.sum())
@@ -181,10 +173,20 @@ class StepBuilder:
             requests, rows = min(pad_to, self._sequences.max_sequences), pad_to
         target = self._frames.get((requests, rows)) or self._new_frame(requests, rows)
 
-        staging = self._staging(target.frame.words)
-        self._fill(staging.numpy(), target.frame, appended, tokens)
+        frame = target.frame
+        cells, pages = self._changes()
+        if len(cells) > frame.room:
+            self._mirror_cells.scatter_(0, self.upload(cells), self.upload(pages).int())
+            cells = pages = NOTHING
+        staging = self._staging(frame.words)
+        words = staging.numpy()
+        self._fill(words, frame, appended, tokens)
+        _put(words[frame.cells], cells, self._last_cell)
+        _put(words.view(np.int32)[frame.pages], pages, -1)
+
         target.buffer.copy_(staging, non_blocking=True)
-        self._update_mirror()
+        if len(cells):
+            self._mirror_cells.scatter_(0, *target.changes)
         _, starts, _, state_rows, _, _ = target.tensors
         torch.index_select(self._mirror, 1, state_rows, out=target.tables)
 
@@ -192,6 +194,12 @@ class StepBuilder:
         decodes = one_each or appended.counts.max() <= MOST_DECODE_QUERIES
         query_starts = None if one_each and rows == requests else starts
         return Step(names, *target.tensors, query_starts, None if decodes else _runs(appended))
+
+
+def _put(target: np.ndarray, values: np.ndarray, padding: int) -> None:
+    target[: len(values)] = values
+    if len(target) > len(values):
+        target[len(values) :] = padding
 
 
 def _runs(appended: Appended) -> list[Run]:

@@ -50,7 +50,7 @@ class PageTable:
         self.window, self.sink_tokens, self.max_rollback = window, sink_tokens, max_rollback
         self.page_size, self.pages = page_size, pages
         rows, self.width = shape
-        self.cells = np.full(rows * self.width, -1, np.int32)
+        self.cells = np.full(rows * self.width, -1, np.int64)
         self.holders = np.zeros(pages, np.int64)
         self.free_count = pages
         self._free = np.arange(pages - 1, -1, -1)  # a stack
@@ -63,8 +63,9 @@ class PageTable:
         return self.cells[row * self.width : (row + 1) * self.width]
 
     def _assign(self, cells: np.ndarray, pages: np.ndarray | int) -> None:
-        self.cells[cells] = pages
-        self.changed.append(cells)
+        if len(cells):
+            self.cells[cells] = pages
+            self.changed.append(cells)
 
     def _take(self, count: int) -> np.ndarray:
         self.free_count -= count
@@ -76,8 +77,11 @@ class PageTable:
         np.add.at(self.holders, pages, 1)
 
     def release(self, pages: np.ndarray) -> None:
-        np.subtract.at(self.holders, pages, 1)
-        freed = np.unique(pages[self.holders[pages] == 0])
+        if self.holders[pages].sum() == len(pages):  # none is shared: the usual case, and faster
+            self.holders[pages], freed = 0, pages
+        else:
+            freed = self._abandoned(pages)
+            np.subtract.at(self.holders, pages, 1)
         self._free[self.free_count : self.free_count + len(freed)] = freed[::-1]
         self.free_count += len(freed)
 
