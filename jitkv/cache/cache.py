@@ -67,8 +67,8 @@ class PagedKVCache:
     def begin_step(self, tokens: Mapping[Any, int], pad_to: int | None = None) -> Step:
         """Make room for `tokens[name]` more tokens of each sequence; a new name starts one.
 
-        The step's rows follow the order of `tokens`, padded to `pad_to` rows. Decode steps of one
-        padded size keep their addresses, so call this outside a compiled or captured graph.
+        The step's rows follow the order of `tokens`, padded to `pad_to` rows. Steps of one padded
+        size keep their addresses. Call this outside a compiled or captured graph.
         """
         self._refuse_capture("begin_step")
         if pad_to is not None:
@@ -123,12 +123,12 @@ class PagedKVCache:
                 f"attend: window must be positive and within layer {layer}'s own "
                 f"({table.window}), got {window}"
             )
-        # SDPA has no softcap and no sinks, and `decode` is right for any number of queries.
-        if step._runs is None or softcap or sinks is not None:
+        # `decode` is right for any number of queries. SDPA has no softcap and no sinks, and in a
+        # graph it would fix the lengths.
+        compiling = torch.compiler.is_compiling()
+        if compiling or step._runs is None or softcap or sinks is not None or self._capturing():
             requests = Requests(step._tables[pool.table], step.seq_lens, step._query_starts)
             return pool.decode(index, query, requests, options)
-        if torch.compiler.is_compiling():  # each prefill would be another graph
-            return torch.compiler.disable(attend_runs)(step, pool, index, query, options)
         return attend_runs(step, pool, index, query, options)
 
     def view(self, step: Step, layer: int, contiguous: bool = False) -> LayerView:
@@ -316,8 +316,11 @@ class PagedKVCache:
             self._step._valid = False
         self._step, self._step_lost_pages = None, False
 
+    def _capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def _refuse_capture(self, call: str) -> None:
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if self._capturing():
             raise RuntimeError(f"{call}: a replay would not repeat this; call it outside the graph")
 
     def _check_step(self, call: str, step: Step) -> None:
@@ -333,5 +336,5 @@ class PagedKVCache:
 
     def _wrong_layer(self, call: str, layer: int, expected: str) -> ValueError:
         known = layer in range(len(self.layers))
-        found = f"a {type(self.layers[layer]).__name__}" if known else f"of {len(self.layers)}"
-        return ValueError(f"{call}: layer must be the index of {expected}, got {layer!r}, {found}")
+        found = type(self.layers[layer]).__name__ if known else f"there are {len(self.layers)}"
+        return ValueError(f"{call}: layer must be the index of {expected}, got {layer!r} ({found})")

@@ -1,10 +1,13 @@
 """Compiled and captured steps, and the side stream."""
 
+import functools
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from jitkv import PagedKVCache
+from tests.conftest import needs_gpu
 
 from .dense import SCALE, Twin
 from .test_steps import FULL, LATENT, RECURRENT, WINDOW
@@ -56,17 +59,29 @@ def test_a_padded_decode_step_compiles_once(real_backend, dtype, compiler):
     assert counter.frame_count == 1
 
 
-def test_a_prefill_runs_outside_the_compiled_graph():
-    def layer(cache, step, x):
-        cache.write(step, 0, x, x)
-        return cache.attend(step, 0, x) * 2
+@pytest.mark.parametrize("captured", [False, pytest.param(True, marks=needs_gpu)])
+def test_one_graph_serves_padded_prefills_of_any_lengths(captured):
+    device = "cuda" if captured else "cpu"
+    eager, fast = (PagedKVCache(LAYERS, 128, 4, dtype=torch.float32, device=device) for _ in "ab")
+    x = torch.randn(32, 2, 32, device=device)
+
+    def layer(cache, step):
+        cache.write(step, 1, x, x)
+        return cache.attend(step, 1, x)
 
     torch._dynamo.reset()
-    eager, fast = (PagedKVCache([WINDOW], 128, dtype=torch.float32) for _ in "ab")
-    for tokens in ({"a": 20, "b": 1}, {"b": 12, "a": 9}):
-        x = torch.randn(21, 2, 32)
-        result = torch.compile(layer, backend="eager")(fast, fast.begin_step(tokens), x)
-        torch.testing.assert_close(result, layer(eager, eager.begin_step(tokens), x))
+    counter = CompileCounterWithBackend("eager")
+    run = functools.partial(torch.compile(layer, backend=counter, fullgraph=True), fast)
+    if captured:
+        fast.warm()
+        step, graph = fast.begin_step({"z": 30}, pad_to=32), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = layer(fast, step)
+    for tokens in ({"a": 20, "b": 1}, {"b": 12, "a": 9}, {"a": 1}):
+        step = fast.begin_step(tokens, pad_to=32)
+        result = (graph.replay() or out) if captured else run(step)
+        torch.testing.assert_close(result, layer(eager, eager.begin_step(tokens, pad_to=32)))
+    assert counter.frame_count == (0 if captured else 1)
 
 
 def test_decode_steps_of_one_padded_size_keep_their_addresses(real_backend):

@@ -83,6 +83,23 @@ def test_the_decode_step_compiles_once_as_one_graph(real_backend, model_type):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("through_generate", [True, False])
+@torch.no_grad()
+def test_a_forward_that_the_user_has_compiled(through_generate):
+    """Without `generate`, the step begins inside `forward` and breaks its graph."""
+    torch._dynamo.reset()
+    model, inputs = small_model("llama", num_hidden_layers=1), left_padded([19, 19])
+    expected = generate(model, inputs)
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=through_generate)
+    with paged_cache(model, max_tokens=512) as cache:
+        if through_generate:
+            assert_same(generate(model, inputs, past_key_values=cache), expected)
+            return
+        pieces = expected.sequences[:, :-1].split([19] + [1] * 7, 1)
+        logits = tuple(model(piece, past_key_values=cache).logits[:, -1] for piece in pieces)
+    torch.testing.assert_close(logits, expected.logits, atol=2e-4, rtol=0)
+
+
 def test_the_default_compiled_step_replays_a_cuda_graph(gpu):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()

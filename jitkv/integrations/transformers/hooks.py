@@ -81,7 +81,7 @@ AttentionMaskInterface.register(_NAME, _begin_forward)
 
 
 def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[..., Any]]:
-    """`generate` would also compile chunks of a prefill, each into a graph of its own."""
+    """`generate` would also compile the chunks of a prefill, which are faster through SDPA."""
     get_compiled_call = model.get_compiled_call
 
     def replacement(compile_config: Any) -> Callable[..., Any]:
