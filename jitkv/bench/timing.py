@@ -1,7 +1,6 @@
 """The ways to time a call. Each takes one warmed-up call per layer and returns microseconds."""
 
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -13,8 +12,8 @@ import torch
 
 Call = Callable[[], Any]
 
-# A shorter graph would measure its own launch.
-_SHORTEST_GRAPH_US = 200.0
+# Far above the cost of launching a graph, which the first estimate of a short one includes.
+_WANTED_GRAPH_US = 4_000.0
 _MOST_CALLS_PER_GRAPH = 128
 _GRAPH_BUDGET_US = 8_000.0
 _WALL_BUDGET_US = 30_000.0
@@ -58,7 +57,7 @@ def _graph_us(calls: Sequence[Call]) -> float:
     """Device time per call."""
     graph = _capture(calls)
     estimate = _replay_us(graph, 1)
-    rounds = min(math.ceil(_SHORTEST_GRAPH_US / estimate), _MOST_CALLS_PER_GRAPH // len(calls))
+    rounds = min(int(_WANTED_GRAPH_US / estimate), _MOST_CALLS_PER_GRAPH // len(calls))
     if rounds > 1:
         calls, estimate = [*calls] * rounds, estimate * rounds
         graph = _capture(calls)
@@ -94,7 +93,7 @@ def _spacer(device: torch.device) -> tuple[Call, float]:
     """A small kernel that takes no part in dependent launch, and its own time."""
     call = torch.ones(1024, device=device).neg_
     call()
-    return call, _graph_us([call])
+    return call, min(_graph_us([call] * _MOST_CALLS_PER_GRAPH) for _ in range(3))
 
 
 def _spaced(calls: Sequence[Call], device: torch.device) -> float:
