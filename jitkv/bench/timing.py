@@ -31,10 +31,17 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+@functools.cache
+def _first_graph(device_index: int) -> torch.cuda.CUDAGraph:
+    """Keeps alive the memory pool that all graphs share, as an engine's do."""
+    tensor = torch.ones(1, device="cuda").neg_()
+    return _capture([tensor.neg_], pool=None)
+
+
+def _capture(calls: Sequence[Call], pool: Any) -> torch.cuda.CUDAGraph:
     # `torch.cuda.graph` empties the allocator's cache, which takes longer than most measurements.
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(pool=pool)
     try:
         for call in calls:
             call()
@@ -55,12 +62,13 @@ def _replay_us(graph: torch.cuda.CUDAGraph, replays: int) -> float:
 
 def _graph_us(calls: Sequence[Call]) -> float:
     """Device time per call."""
-    graph = _capture(calls)
+    pool = _first_graph(torch.cuda.current_device()).pool()
+    graph = _capture(calls, pool)
     estimate = _replay_us(graph, 1)
     rounds = min(int(_WANTED_GRAPH_US / estimate), _MOST_CALLS_PER_GRAPH // len(calls))
     if rounds > 1:
         calls, estimate = [*calls] * rounds, estimate * rounds
-        graph = _capture(calls)
+        graph = _capture(calls, pool)
     replays = max(5, min(21, int(_GRAPH_BUDGET_US / estimate)))
     return _replay_us(graph, replays) / len(calls)
 

@@ -60,6 +60,15 @@ def test_task_counts_around_each_limit(memory, place, count):
     check(memory, packed([20] * count), [20], (place,) * 3)
 
 
+@pytest.mark.parametrize("count", [1, 16, 17, 220, 221, 256, 257])
+@pytest.mark.parametrize("size", [16, 4096 + 2048 + 16])
+def test_short_host_lists_of_aligned_pieces(memory, count, size):
+    starts = [(size * (count - 1 - i), (size + 16) * i) for i in range(count)]
+    # A simulated chip takes its own memory for pinned, unless it comes from numpy.
+    route = ("pageable" if memory.backend.is_simulated else "device",) * 2
+    check(memory, starts, [size], ("pageable",) * 3, route)
+
+
 @pytest.mark.parametrize("max_blocks", [0, 1, 3, 2**40])
 @pytest.mark.parametrize("route", [("pinned", "device"), ("device", "pinned")])
 def test_pinned_memory_and_block_limits(memory, route, max_blocks):

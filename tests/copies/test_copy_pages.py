@@ -160,6 +160,16 @@ def test_list_lengths_around_each_limit(memory, lists, count):
     assert same_bytes(dst, pool[order])
 
 
+@pytest.mark.parametrize("lists", ["device", "pageable"])
+@pytest.mark.parametrize("count", [1, 5, 6, 73, 85, 86])
+def test_dense_pages_of_three_pools(memory, lists, count):
+    pools, order = noise(3, count, 2056), torch.randperm(count)
+    src, dst = memory.put(pools, "device"), memory.put(marked(3, count, 2064), "device")
+    pages = memory.indices([*order, -1], lists), memory.indices([*range(count), 0], lists)
+    jitkv.copy_pages(src.unbind(0), dst[..., :2056].unbind(0), *pages)
+    assert same_bytes(dst, torch.cat([pools[:, order], marked(3, count, 8)], dim=2))
+
+
 def test_pages_beyond_4_gib(real_backend):
     pool = torch.empty(4097, 1 << 20, dtype=torch.uint8, device=real_backend.device)[:, :64]
     pool[0], pool[1], pool[4096] = 1, 2, 3

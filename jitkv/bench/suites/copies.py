@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ KIB, MIB = 1 << 10, 1 << 20
 MEMCPY = "one memcpy"
 ROUTES = {"D2D": (False, False), "H2D": (True, False), "D2H": (False, True)}
 _SGLANG_ROW_BYTES = 2 * KIB
+_LINK_BLOCKS = 4
 _PRODUCTS, _OFFLOADS = 8, 8
 _LAYOUTS = {"NHD": ["BNHD"] * 2, "x-packed": ["BHDNd", "BHDN"]}
 _PAGE_SHAPES: dict[str, list[tuple[int, ...]]] = {
@@ -55,12 +57,12 @@ def _copy_pages(lists: torch.device, pieces: Pieces) -> Call:
     return partial(torch.ops.jitkv.copy_pages, [pieces.source], [pieces.target], *pages)
 
 
-def _batched_copy(lists: torch.device, pieces: Pieces) -> Call:
+def _batched_copy(lists: torch.device, pieces: Pieces, size_on_device: bool = False) -> Call:
     addresses = (addresses.to(lists) for addresses in pieces.addresses())
-    size = torch.tensor([pieces.piece_bytes], device=lists)
+    size = torch.tensor([pieces.piece_bytes], device=lists if size_on_device else "cpu")
     # Addresses on the device do not tell the host which memory they are in.
-    max_blocks = 4 if pieces.touches_host and lists.type != "cpu" else 0
-    return partial(torch.ops.jitkv.batched_copy, *addresses, size, pieces.device, max_blocks)
+    max_blocks = (_LINK_BLOCKS,) if pieces.touches_host and lists.type != "cpu" else ()
+    return partial(torch.ops.jitkv.batched_copy, *addresses, size, pieces.device, *max_blocks)
 
 
 def _memcpy(pieces: Pieces) -> Call:
@@ -140,59 +142,80 @@ def _size_name(pieces: int, piece_bytes: int) -> str:
     return f"{pieces} x {size}"
 
 
-def cases(device: torch.device) -> Iterator[Case]:
-    on_gpu, host = device.type == "cuda", torch.device("cpu")
-    total = _pool_bytes(device) // 2
+def _piece_cases(route: str, lists: torch.device, device: torch.device) -> Iterator[Case]:
+    """Each peer takes its lists in one place, and is compared with jitkv given the same."""
+    on_host = lists.type == "cpu"
     contenders: dict[str, Contender] = {
-        "jitkv": partial(_batched_copy, device),
-        "jitkv pages": partial(_copy_pages, device),
+        "jitkv": partial(_batched_copy, lists),
+        "jitkv pages": partial(_copy_pages, lists),
+        MEMCPY: _memcpy,
+    }
+    if not on_host:
+        contenders["jitkv device size"] = partial(_batched_copy, lists, size_on_device=True)
+        contenders["sglang"] = _sglang
+    eager = {**contenders, "vllm": _vllm} if on_host else contenders  # It cannot be captured.
+
+    def case(job: str, pieces: int, size: int, **options: Any) -> Case:
+        return Case(
+            f"{route} {job}, {'host' if on_host else 'device'} lists",
+            _size_name(pieces, size),
+            partial(Pieces, route, pieces, size, device),
+            nbytes=_passes(route) * pieces * size,
+            ceiling=MEMCPY,
+            **options,
+        )
+
+    for size in (4 * KIB, 32 * KIB, 2 * MIB):
+        pieces = _pool_bytes(device) // 2 // size
+        yield case("bulk", pieces, size, contenders=eager, methods=(EAGER,))
+    for pages in (1, 16, 256):
+        yield case("pages", pages, 32 * KIB, contenders=contenders, layers=8)
+    for pages in (1, 16, 256) if on_host and device.type == "cuda" else ():
+        yield case("eager", pages, 32 * KIB, contenders=eager, layers=8, methods=(EAGER,))
+
+
+def _layer_cases(route: str, device: torch.device) -> Iterator[Case]:
+    total = _pool_bytes(device) // 2
+    for layout in _LAYOUTS:
+        layouts = (layout, "NHD") if route == "D2H" else ("NHD", layout)
+        yield Case(
+            f"{route} 32 layers",
+            " to ".join(layouts),
+            partial(Pieces, route, total // MIB, MIB, device),
+            {"jitkv": partial(_copy_layers, route, layouts, device), MEMCPY: _memcpy},
+            nbytes=_passes(route) * total,
+            ceiling=MEMCPY,
+            methods=(EAGER,),
+        )
+
+
+def _product_case(route: str, device: torch.device) -> Case:
+    transfers: dict[str, Contender | None] = {
+        "no copy": None,
+        "jitkv": partial(_copy_pages, device),
         "sglang": _sglang,
         MEMCPY: _memcpy,
     }
-    if on_gpu:
-        contenders["jitkv host lists"] = partial(_batched_copy, host)
-        contenders["jitkv pages host lists"] = partial(_copy_pages, host)
-    routes = list(ROUTES) if on_gpu else ["D2D"]
-    for route in routes:
-        passes = 1 if any(ROUTES[route]) else 2  # Within a device, bytes read plus bytes written.
+    return Case(
+        "matrix product of 8192 cubed",
+        f"beside {route}",
+        partial(Pieces, route, _pool_bytes(device) // (64 * KIB), 32 * KIB, device),
+        {name: partial(_product_beside, transfer) for name, transfer in transfers.items()},
+        layers=3,
+        ceiling="no copy",
+        methods=(SELF_TIMED,),
+    )
 
-        def case(name: str, pieces: int, size: int, route: str = route) -> partial[Case]:
-            setup = partial(Pieces, route, pieces, size, device)
-            return partial(Case, f"{route} {name}", _size_name(pieces, size), setup, ceiling=MEMCPY)
 
-        with_vllm = {**contenders, "vllm": _vllm}  # Its copy cannot be captured.
-        for size in (4 * KIB, 32 * KIB, 2 * MIB):
-            yield case("bulk", total // size, size)(with_vllm, 1, passes * total, methods=(EAGER,))
-        for pages in (1, 16, 256):
-            few, nbytes = case("pages", pages, 32 * KIB), passes * pages * 32 * KIB
-            yield few(contenders, 8, nbytes)
-            if on_gpu:
-                few = case("pages eager", pages, 32 * KIB)
-                yield few(with_vllm, 8, nbytes, methods=(EAGER,))
-        for layout in ("NHD", "x-packed"):
-            layouts = (layout, "NHD") if route == "D2H" else ("NHD", layout)
-            yield Case(
-                f"{route} 32 layers",
-                " to ".join(layouts),
-                partial(Pieces, route, total // MIB, MIB, device),
-                {"jitkv": partial(_copy_layers, route, layouts, device), MEMCPY: _memcpy},
-                nbytes=passes * total,
-                ceiling=MEMCPY,
-                methods=(EAGER,),
-            )
-    if on_gpu:
-        offloads: dict[str, Contender | None] = {
-            "no copy": None,
-            "jitkv": partial(_copy_pages, device),
-            "sglang": _sglang,
-            MEMCPY: _memcpy,
-        }
-        yield Case(
-            "matrix product beside D2H",
-            "8192 cubed",
-            partial(Pieces, "D2H", total // (32 * KIB), 32 * KIB, device),
-            {name: partial(_product_beside, offload) for name, offload in offloads.items()},
-            layers=3,
-            ceiling="no copy",
-            methods=(SELF_TIMED,),
-        )
+def _passes(route: str) -> int:
+    """Within a device, GB/s counts bytes read plus bytes written."""
+    return 1 if any(ROUTES[route]) else 2
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    for route in ROUTES if device.type == "cuda" else ["D2D"]:
+        for lists in dict.fromkeys([device, torch.device("cpu")]):
+            yield from _piece_cases(route, lists, device)
+        yield from _layer_cases(route, device)
+        if any(ROUTES[route]):
+            yield _product_case(route, device)

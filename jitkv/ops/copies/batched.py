@@ -11,8 +11,6 @@ from ..registry import op
 from ..views import check_dtype
 from .devices import common_params, list_params
 
-BUSY_TEAMS = 2048
-
 
 def batched_copy(
     src_addresses: torch.Tensor,
@@ -62,7 +60,6 @@ def plan_batched_copy(
         "src": source_list,
         "dst": list_params(call, dst, count),
         "sizes": list_params(call, sizes),
-        "busy_teams": call.at_run_time(BUSY_TEAMS),
         **common_params(call, count, max_blocks),
     }
     if count > 0:

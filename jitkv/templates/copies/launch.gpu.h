@@ -12,6 +12,7 @@ namespace jitkv {
 
 // Whole structs that are assigned end up in scratch memory on AMD; a Pack moves word by word.
 using Vector = Pack<Format::kBits32, 4>;
+constexpr int kVectorBytes = sizeof(Vector);
 
 JITKV_DEVICE Vector load_vector(char* address) {
   return Vector::load<4>([=](int) { return address; });
@@ -29,6 +30,21 @@ constexpr int kSmallBlocksAtMost = 1 << 20;
 // Large arguments make a launch slower, so short lists get a kernel of their own.
 constexpr int kFewArgumentWords = 48;
 constexpr int64_t kMaxItems = (int64_t(1) << 31) - 1;
+
+// One thread's part of a dense run that kThreads share: the vectors that start before `bytes`.
+template <int kSteps = kLoadsInFlight, int kThreads = kTeamThreads>
+JITKV_DEVICE void copy_vectors(char* src, char* dst, int bytes) {
+  constexpr int kStride = kThreads * kVectorBytes;
+  Vector vectors[kSteps];
+  JITKV_UNROLL
+  for (int i = 0; i < kSteps; ++i) {
+    if (i * kStride < bytes) vectors[i] = load_vector(src + i * kStride);
+  }
+  JITKV_UNROLL
+  for (int i = 0; i < kSteps; ++i) {
+    if (i * kStride < bytes) store_vector(dst + i * kStride, vectors[i]);
+  }
+}
 
 // Divides numbers under 2^31 by a run-time constant, with one multiplication.
 struct Divider {
@@ -58,7 +74,7 @@ struct Arguments {
 
 // In a kernel, a host list's address is an offset into the argument words.
 JITKV_DEVICE int64_t entry_of(const List& list, const int64_t* words, uint32_t i) {
-  if (!list.on_host) return wait_for_previous_kernel(), list[i];
+  if (!list.on_host) return list[i];
   return words[(uint32_t(reinterpret_cast<uintptr_t>(list.address)) + i * uint32_t(list.stride)) / 8];
 }
 
@@ -68,12 +84,11 @@ JITKV_KERNEL(kFullBlockThreads) void copy_kernel(JITKV_IN_PLACE Arguments<Job, k
   const uint32_t teams_per_block = blockDim.x / kTeamThreads, team = threadIdx.x / kTeamThreads;
   const uint32_t first = blockDim.x == kFullBlockThreads ? team * gridDim.x + blockIdx.x
                                                          : blockIdx.x * teams_per_block + team;
-  // A job waits only when it first needs global memory. The next kernel is never released early:
-  // other libraries read old pages before their own wait.
+  // The next kernel is never released early: other libraries read old pages before their own wait.
+  wait_for_previous_kernel();
   for (uint32_t item = first; item < arguments.items; item += gridDim.x * teams_per_block) {
     arguments.job.copy(arguments.words, item, threadIdx.x % kTeamThreads);
   }
-  wait_for_previous_kernel();  // even with nothing to copy, or the next could overtake that one
 }
 
 JITKV_KERNEL(kFullBlockThreads) void move_list_kernel(List list, int64_t count, int64_t* entries) {
@@ -97,6 +112,12 @@ inline Status move_list(Context& context, List list, int64_t count, int64_t* ent
   const int64_t most = max_blocks ? lesser<int64_t>(max_blocks, kLinkBlocks) : kLinkBlocks;
   const int64_t blocks = lesser(ceil_div(count, kFullBlockThreads), most);
   return launch(context, move_list_kernel, blocks, kFullBlockThreads, list, count, entries);
+}
+
+// How many teams a copy should have, if it has the work for them.
+inline int64_t teams_allowed(int64_t max_blocks) {
+  constexpr int64_t kBusyTeams = 2048, kTeamsPerBlock = kFullBlockThreads / kTeamThreads;
+  return max_blocks ? lesser(max_blocks, kBusyTeams / kTeamsPerBlock) * kTeamsPerBlock : kBusyTeams;
 }
 
 inline int64_t words_of(const List& list, int64_t count) {

@@ -20,15 +20,20 @@ enum Side { kSrc, kDst };
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : items_(static_cast<T*>(calloc(count + 1, sizeof(T)))) {
-    if (!items_) throw std::bad_alloc();
-  }
+  Scratch() = default;
+  explicit Scratch(int64_t count) { allocate(count); }
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(items_); }
   operator T*() const { return items_; }
 
+  void allocate(int64_t count) {
+    free(items_);
+    items_ = static_cast<T*>(calloc(count + 1, sizeof(T)));
+    if (!items_) throw std::bad_alloc();
+  }
+
  private:
-  T* items_;
+  T* items_ = nullptr;
 };
 
 // int32 or int64 entries. A stride of 0 repeats one.

@@ -7,42 +7,42 @@ namespace jitkv {
 // The entries of two page lists that are neither negative nor past the end of a pool.
 class CheckedPages {
  public:
-  int64_t count = 0;
+  int64_t count;
   int64_t outside = -1;  // a page past the end, if there was one
   List lists[2];
 
   CheckedPages(const List* given, int64_t length, const int64_t* pool_pages)
-      : entries_(2 * length), src_(entries_), dst_(entries_ + length) {
-    lists[kSrc] = dense_list(src_);
-    lists[kDst] = dense_list(dst_);
-    const List src_list = given[kSrc], dst_list = given[kDst];
-    const int64_t src_pool = pool_pages[kSrc], dst_pool = pool_pages[kDst];
-    int64_t kept = 0;
+      : count(length), lists{given[kSrc], given[kDst]} {
+    find_ranges();
+    auto is_inside = [&](Side side) {
+      return ranges_[side].first >= 0 && ranges_[side].last < pool_pages[side];
+    };
+    if (is_inside(kSrc) && is_inside(kDst)) return;
+    kept_.allocate(2 * length);
+    count = 0;
     for (int64_t i = 0; i < length; ++i) {
-      const int64_t src = src_list[i], dst = dst_list[i];
+      const int64_t src = given[kSrc][i], dst = given[kDst][i];
       if (src < 0 || dst < 0) continue;
-      if (src < src_pool && dst < dst_pool) {
-        src_[kept] = src;
-        dst_[kept++] = dst;
+      if (src < pool_pages[kSrc] && dst < pool_pages[kDst]) {
+        kept_[count] = src;
+        kept_[length + count++] = dst;
       } else if (outside < 0) {
-        outside = src >= src_pool ? src : dst;
+        outside = src >= pool_pages[kSrc] ? src : dst;
       }
     }
-    count = kept;
+    lists[kSrc] = dense_list(kept_);
+    lists[kDst] = dense_list(kept_ + length);
+    find_ranges();
   }
 
   // Pages are copied in no order, so none may be written twice, or both written and read.
   Status check_independent(Context& context, Groups groups) const {
     if (count == 0) return Status::kOk;
-    const PageRange sources = range_of(src_);
-    PageSet targets(range_of(dst_));
-    for (int64_t i = 0; i < count; ++i) {
-      if (targets.contains(dst_[i])) {
-        return context.fail(Status::kValueError,
-                            "expected each target page once, got page %lld more than once",
-                            static_cast<long long>(dst_[i]));
-      }
-      targets.toggle(dst_[i]);
+    PageSet targets(ranges_[kDst]);
+    if (const int64_t page = targets.insert_all(lists[kDst], count); page >= 0) {
+      return context.fail(Status::kValueError,
+                          "expected each target page once, got page %lld more than once",
+                          static_cast<long long>(page));
     }
     Overlap checked{};
     for (Group* group = groups.first; group != groups.end; group = group->next()) {
@@ -53,7 +53,7 @@ class CheckedPages {
                               writer == reader && walks_alike(group->nest)};
         if (overlap == checked) continue;  // as for every layer after the first
         checked = overlap;
-        if (const int64_t page = clashing_source(overlap, sources, targets); page >= 0) {
+        if (const int64_t page = clashing_source(overlap, targets); page >= 0) {
           return context.fail(Status::kValueError,
                               "expected no page to be both a source and a target, got page %lld",
                               static_cast<long long>(page));
@@ -81,6 +81,15 @@ class CheckedPages {
       const uint64_t bit = page - range.first;
       bits[bit / 64] ^= uint64_t(1) << bit % 64;
     }
+    // Returns a page that comes twice, or -1.
+    int64_t insert_all(List pages, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t page = pages[i];
+        if (contains(page)) return page;
+        toggle(page);
+      }
+      return -1;
+    }
   };
 
   // How a source pool lies relative to a target pool.
@@ -90,12 +99,15 @@ class CheckedPages {
     bool operator==(const Overlap&) const = default;
   };
 
-  PageRange range_of(const int64_t* pages) const {
-    PageRange range{pages[0], pages[0]};
-    for (int64_t i = 1; i < count; ++i) {
-      range = {lesser(range.first, pages[i]), greater(range.last, pages[i])};
+  void find_ranges() {
+    PageRange src{INT64_MAX, 0}, dst = src;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t from = lists[kSrc][i], to = lists[kDst][i];
+      src = {lesser(src.first, from), greater(src.last, from)};
+      dst = {lesser(dst.first, to), greater(dst.last, to)};
     }
-    return range;
+    ranges_[kSrc] = src;
+    ranges_[kDst] = dst;
   }
 
   static bool walks_alike(const Nest& nest) {
@@ -117,29 +129,31 @@ class CheckedPages {
   }
 
   // A source page that starts where a target page does, or -1.
-  int64_t clashing_source(const Overlap& overlap, PageRange sources, PageSet& targets) const {
+  int64_t clashing_source(const Overlap& overlap, PageSet& targets) const {
+    const PageRange sources = ranges_[kSrc];
+    const List src = lists[kSrc], dst = lists[kDst];
     const int64_t stride = greater(overlap.page_stride[kDst], 1);
-    auto start_of = [&](int64_t src) { return overlap.distance + src * overlap.page_stride[kSrc]; };
+    auto start_of = [&](int64_t page) { return overlap.distance + page * overlap.page_stride[kSrc]; };
     if (start_of(sources.last) < targets.range.first * stride ||
         start_of(sources.first) > targets.range.last * stride) {
       return -1;
     }
     auto toggle_unchanged_pages = [&] {
       for (int64_t i = 0; overlap.may_copy_to_itself && i < count; ++i) {
-        if (start_of(src_[i]) == dst_[i] * stride) targets.toggle(dst_[i]);
+        if (start_of(src[i]) == dst[i] * stride) targets.toggle(dst[i]);
       }
     };
     toggle_unchanged_pages();
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t start = start_of(src_[i]);
-      if (start % stride == 0 && targets.contains(start / stride)) return src_[i];
+      const int64_t start = start_of(src[i]);
+      if (start % stride == 0 && targets.contains(start / stride)) return src[i];
     }
     toggle_unchanged_pages();
     return -1;
   }
 
-  Scratch<int64_t> entries_;
-  int64_t *src_, *dst_;
+  PageRange ranges_[2];
+  Scratch<int64_t> kept_;
 };
 
 }  // namespace jitkv

@@ -1,6 +1,6 @@
 // The device side of copy_pages. An item is one chunk of one page of one pair of pools.
 #pragma once
-#include "copies/launch.gpu.h"
+#include "copies/pieces.gpu.h"
 #include "copies/pages.h"
 
 namespace jitkv {
@@ -9,15 +9,14 @@ constexpr int kPairWords = sizeof(Pair) / 8;
 // Half of the arguments are for pools, and half for page lists.
 constexpr int kPairsPerLaunch = kMostArgumentWords / 2 / kPairWords;
 constexpr int kPageListWords = kMostArgumentWords - kPairsPerLaunch * kPairWords;
-// A small copy gives each thread fewer loads, until it has this many teams.
-constexpr int64_t kSpreadTeams = 1024;
 
 struct PageJob {
   List lists[2];
-  int64_t pool_pages[2], tile_stride[2];
-  FaultSink sink;
+  int64_t pool_pages[2];
   Divider chunks, pairs;
-  uint32_t width, tile_size, units, chunk_units, rank;
+  uint32_t units, chunk_units, is_dense, width, tile_size, rank;
+  FaultSink sink;
+  int64_t tile_stride[2];
   struct {
     Divider size;
     int64_t stride[2];
@@ -89,16 +88,16 @@ struct PageJob {
     const int64_t from = entry_of(lists[kSrc], words, item), to = entry_of(lists[kDst], words, item);
     if (from < 0 || to < 0) return;
     if (from >= pool_pages[kSrc] || to >= pool_pages[kDst]) {
-      wait_for_previous_kernel();
       if (start + lane == 0) report(sink, Fault::kPage, from >= pool_pages[kSrc] ? from : to);
       return;
     }
-    char* const src = pair.address[kSrc] + from * pair.page_stride[kSrc];
-    char* const dst = pair.address[kDst] + to * pair.page_stride[kDst];
+    char *const src = pair.page(kSrc, from), *const dst = pair.page(kDst, to);
     const uint32_t first = start + lane, end = lesser(start + chunk_units, units);
-    wait_for_previous_kernel();
-    if (tile_size == 1) {
-      if (width == sizeof(Vector)) move<Vector>(src, dst, first, end);
+    if (is_dense) {
+      const int64_t offset = int64_t(first) * kVectorBytes;
+      copy_vectors(src + offset, dst + offset, int(end - first) * kVectorBytes);
+    } else if (tile_size == 1) {
+      if (width == kVectorBytes) move<Vector>(src, dst, first, end);
       else move<uint64_t>(src, dst, first, end);
     } else if (first < end) {
       if (tile_size == 4) transpose<Format::kBits32, 4>(src, dst, first);
@@ -108,7 +107,7 @@ struct PageJob {
   }
 };
 
-// What the launches of one call share.
+// What the launches of one call share. If both lists are on the host, they have been checked.
 struct PageLists {
   List lists[2];
   int64_t count, pool_pages[2];
@@ -116,7 +115,20 @@ struct PageLists {
 
 inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pair* pairs,
                                    int64_t pair_count, const PageLists& pages, int64_t max_blocks) {
+  const Loop& inner = nest.loops[0];
+  const bool is_dense = nest.rank == 1 && nest.tile.size == 1 && nest.width == kVectorBytes &&
+                        inner.stride[kSrc] == kVectorBytes && inner.stride[kDst] == kVectorBytes;
+  if (is_dense && !max_blocks && pages.lists[kSrc].on_host && pages.lists[kDst].on_host &&
+      suits_pieces_kernel(pages.count * pair_count, nest.page_bytes())) {
+    return copy_pieces(context, pages.count * pair_count, nest.page_bytes(), [&](uint32_t i) {
+      const uint32_t entry = i / uint32_t(pair_count);
+      const Pair& pair = pairs[i - entry * pair_count];
+      return Piece{pair.page(kSrc, pages.lists[kSrc][entry]), pair.page(kDst, pages.lists[kDst][entry])};
+    });
+  }
+
   PageJob job{};
+  job.is_dense = is_dense;
   for (int side : {kSrc, kDst}) {
     job.lists[side] = pages.lists[side];
     job.pool_pages[side] = pages.pool_pages[side];
@@ -132,8 +144,8 @@ inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pai
   job.rank = nest.rank;
   job.units = nest.units();
 
-  const int64_t teams = max_blocks ? lesser(max_blocks, kSpreadTeams / kTeamThreads) * kTeamThreads
-                                   : kSpreadTeams;
+  // A small copy gives each thread fewer loads, and so has more teams.
+  const int64_t teams = teams_allowed(max_blocks);
   const int64_t all_steps = ceil_div<int64_t>(job.units, kTeamThreads) * pair_count * pages.count;
   int64_t steps = 1;
   while (job.tile_size == 1 && steps < kLoadsInFlight && steps * teams < all_steps) steps *= 2;

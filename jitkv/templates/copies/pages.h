@@ -40,6 +40,10 @@ struct Nest {
 struct Pair {
   char* address[2];
   int64_t page_stride[2];
+
+  JITKV_HOST_DEVICE char* page(Side side, int64_t index) const {
+    return address[side] + index * page_stride[side];
+  }
 };
 
 // The pairs that share a nest. They follow it in the table.
@@ -90,10 +94,8 @@ inline void copy_pages_on_host(Context& context, const Nest& nest, const Pair* p
                                int64_t pair_count, const List* pages, int64_t count) {
   context.parallel_for(count * pair_count, kCopyBytesPerThread / nest.page_bytes(), [&](int64_t i) {
     const Pair& pair = pairs[i % pair_count];
-    auto page = [&](Side side) {
-      return pair.address[side] + pages[side][i / pair_count] * pair.page_stride[side];
-    };
-    move_page_on_host(nest, nest.rank - 1, page(kSrc), page(kDst));
+    const int64_t from = pages[kSrc][i / pair_count], to = pages[kDst][i / pair_count];
+    move_page_on_host(nest, nest.rank - 1, pair.page(kSrc, from), pair.page(kDst, to));
   });
 }
 

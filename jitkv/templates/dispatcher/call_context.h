@@ -1,6 +1,7 @@
 // The services that a kernel's host code gets from torch, without naming a GPU vendor.
 #pragma once
 #include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
 
 #include "dispatcher/faults.h"
@@ -46,12 +47,15 @@ class CallContext final : public Context {
   }
 
   // Stops torch from reusing an argument's pinned memory before the stream has passed this call.
-  void keep_until_done(const c10::IValue& argument) const {
+  void keep_until_done(const c10::IValue& argument) {
     if (device_.is_cpu()) return;
     if (argument.isList()) {
       for (const c10::IValue& item : argument.toListRef()) keep_until_done(item);
     } else if (argument.isTensor() && argument.toTensor().is_cpu()) {
+      // The allocator searches a pool per captured graph, so ask it no more than needed.
       const c10::DataPtr& memory = argument.toTensor().storage().data_ptr();
+      if (memory.get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter()) return;
+      if (std::exchange(last_kept_, memory.get()) == memory.get()) return;
       const c10::Stream current = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
       at::getHostAllocator(device_.type())->record_event(memory.get(), memory.get_context(), current);
     }
@@ -77,6 +81,7 @@ class CallContext final : public Context {
 
   c10::Device device_;
   int32_t op_;
+  void* last_kept_ = nullptr;
   c10::SmallVector<at::Tensor, 4> held_;
 };
 

@@ -1,11 +1,11 @@
 // batched_copy. A power of two of teams share each task, and take its chunks in turn.
-#include "copies/launch.gpu.h"
+#include "copies/pieces.gpu.h"
 
 namespace jitkv {
 
 JITKV_PARAMS;
 
-constexpr int kVectorBytes = sizeof(Vector), kStepBytes = kTeamThreads * kVectorBytes;
+constexpr int kStepBytes = kTeamThreads * kVectorBytes;
 constexpr int kChunkBytes = kLoadsInFlight * kStepBytes;
 constexpr int kSizes = 2;
 
@@ -24,24 +24,11 @@ JITKV_DEVICE Vector realign(const Vector& low, const Vector& high, uint32_t skew
   return vector;
 }
 
-// This thread's vectors lie kStepBytes apart, and start before `bytes`.
-JITKV_DEVICE void copy_aligned(char* src, char* dst, int bytes) {
-  Vector vectors[kLoadsInFlight] = {};  // or they would stay live from chunk to chunk, and spill
-  JITKV_UNROLL
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    if (i * kStepBytes < bytes) vectors[i] = load_vector(src + i * kStepBytes);
-  }
-  JITKV_UNROLL
-  for (int i = 0; i < kLoadsInFlight; ++i) {
-    if (i * kStepBytes < bytes) store_vector(dst + i * kStepBytes, vectors[i]);
-  }
-}
-
 JITKV_DEVICE void copy_skewed(char* src, char* dst, int bytes, uint32_t skew) {
   constexpr int kSteps = kLoadsInFlight / 2;
   _Pragma("unroll 1")
   for (src -= skew; bytes > 0; bytes -= kSteps * kStepBytes) {
-    Vector low[kSteps] = {}, high[kSteps] = {};
+    Vector low[kSteps], high[kSteps];
     JITKV_UNROLL
     for (int i = 0; i < kSteps; ++i) {
       if (i * kStepBytes >= bytes) continue;
@@ -77,12 +64,11 @@ struct TaskJob {
     // 2. Chunks shrink until every team has one.
     const int64_t steps = (body + (int64_t(kStepBytes) << team_shift) - 1) / kStepBytes >> team_shift;
     const int chunk = int(lesser(steps, kLoadsInFlight)) * kStepBytes;
-    wait_for_previous_kernel();
     for (int64_t start = int64_t(team) * chunk; start < body; start += int64_t(chunk) << team_shift) {
       const int64_t offset = head + start + lane * kVectorBytes;
       const int bytes = int(lesser(body - start, chunk)) - int(lane) * kVectorBytes;
       if (skew) copy_skewed(src + offset, dst + offset, bytes, skew);
-      else copy_aligned(src + offset, dst + offset, bytes);
+      else copy_vectors(src + offset, dst + offset, bytes);
     }
 
     // 3. The ends have under 32 bytes each.
@@ -129,6 +115,12 @@ inline Status launch_in_pieces(Context& context, TaskJob job, int64_t count, int
   return launch_tasks(context, job, pieces, max_blocks);
 }
 
+inline bool are_aligned_on_host(List addresses, int64_t count) {
+  int64_t bits = !addresses.on_host;
+  for (int64_t i = 0; addresses.on_host && i < count; ++i) bits |= addresses[i];
+  return bits % kVectorBytes == 0;
+}
+
 inline Status run(const Params& p, Context& context) {
   TaskJob job{{list_of(p.src), list_of(p.dst), list_of(p.sizes)}, 0};
   if (p.debug && !is_capturing(context)) JITKV_TRY(download_lists(context, job.lists, p.count));
@@ -138,9 +130,7 @@ inline Status run(const Params& p, Context& context) {
   };
   int64_t max_blocks = p.max_blocks;
   if (!max_blocks && (starts_pinned(src) || starts_pinned(dst))) max_blocks = kLinkBlocks;
-  const int64_t teams =
-      max_blocks ? lesser(max_blocks, p.busy_teams) * (kFullBlockThreads / kTeamThreads) : p.busy_teams;
-  const int64_t busy_teams = lesser(teams, p.busy_teams);
+  const int64_t busy_teams = teams_allowed(max_blocks);
   if (!sizes.on_host) {
     job.team_shift = shift_to_reach(ceil_div(busy_teams, p.count));
     return launch_tasks(context, job, p.count, max_blocks);
@@ -149,6 +139,13 @@ inline Status run(const Params& p, Context& context) {
   SizeSummary summary;
   JITKV_TRY(summarise_sizes(context, sizes, p.count, summary));
   if (summary.total == 0) return Status::kOk;
+  const bool has_one_size = summary.total / p.count == summary.largest;
+  if (!max_blocks && has_one_size && suits_pieces_kernel(p.count, summary.largest) &&
+      are_aligned_on_host(src, p.count) && are_aligned_on_host(dst, p.count)) {
+    return copy_pieces(context, p.count, summary.largest, [&](int64_t i) {
+      return Piece{reinterpret_cast<char*>(src[i]), reinterpret_cast<char*>(dst[i])};
+    });
+  }
   job.team_shift = team_shift_for(p.count, ceil_div(summary.total, p.count), busy_teams);
   const int64_t piece_bytes = int64_t(4 * kChunkBytes) << job.team_shift;
   if (summary.largest > piece_bytes && src.on_host && dst.on_host) {
