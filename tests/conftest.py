@@ -91,3 +91,9 @@ def no_fault_is_left():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     assert dispatcher.take_fault() is None
+
+
+@pytest.fixture
+def debug_mode(monkeypatch):
+    monkeypatch.setenv("JITKV_DEBUG", "1")
+    dispatcher.forget_plans()

@@ -24,12 +24,16 @@ def check_dtype(call: Call, operand: Operand, allowed: Collection[torch.dtype]) 
 
 
 def check_writable(call: Call, operand: Operand) -> None:
-    if any(
-        stride == 0 and size > 1
-        for size, stride in zip(operand.shape, operand.strides, strict=True)
-    ):
-        got = f"an expanded one, with byte strides {list(operand.strides)}"
-        raise call.error(operand.name, "a tensor whose elements are distinct", got)
+    """Refuses a view in which two elements are one, as after `expand` or `unfold`."""
+    axes = zip(operand.strides, operand.shape, strict=True)
+    ordered = sorted((axis for axis in axes if axis[1] != 1), key=lambda axis: axis[0])
+    inner_stride: Int = 1
+    inner_end: Int = 1
+    for stride, size in ordered:
+        if stride < inner_end and stride % inner_stride == 0 and 0 not in operand.shape:
+            got = f"shape {list(operand.shape)} with byte strides {list(operand.strides)}"
+            raise call.error(operand.name, "a tensor whose elements are distinct", got)
+        inner_stride, inner_end = stride or 1, stride * size
 
 
 def as_rows(call: Call, operand: Operand, heads: int, width: int) -> Operand:

@@ -29,28 +29,39 @@ JITKV_DEVICE float tile_scale(float amax) {
   return bits_float((float_bits(exact) + 0x7fffff) & kInfinityBits);
 }
 
-struct Divisor {
-  float value, reciprocal;
-  JITKV_DEVICE Divisor(float value) : value(value), reciprocal(1.f / value) {}
+// Divides as IEEE division does, wherever an 8-bit format can tell the difference. A GPU's own
+// division branches once per element, which serialises them. From a correctly rounded reciprocal,
+// one correction makes a quotient faithful and a second makes it exact (Markstein).
+class Divisor {
+ public:
+  JITKV_DEVICE Divisor(float scale) {
+    // Both sides are shifted to where no remainder underflows, and the divisor made positive.
+    const float size = fabsf(scale);
+    shift_ = copysignf(size < 0x1p-45f ? 0x1p90f : size > 0x1p45f ? 0x1p-90f : 1.f, scale);
+    divisor_ = scale * shift_;
+    reciprocal_ = 1.f / divisor_;
+    // The corrections would turn an infinity on either side into NaN.
+    correct_below_ = reciprocal_ > 0 ? 0x1p20f : 0;
+  }
+
+  JITKV_DEVICE float quotient(float x) const {
+    x *= shift_;
+    const float rough = x * reciprocal_;
+    return fabsf(rough) < correct_below_ ? corrected(corrected(rough, x), x) : rough;
+  }
+
+ private:
+  JITKV_DEVICE float corrected(float guess, float x) const {
+    return fmaf(-fmaf(guess, divisor_, -x), reciprocal_, guess);  // these signs keep a zero's
+  }
+
+  float shift_, divisor_, reciprocal_, correct_below_;
 };
 
-// x / scale, as IEEE division gives it wherever an 8-bit format can tell the difference.
-// A GPU's own division branches once per element, which serialises them. From a correctly rounded
-// reciprocal, one correction makes a quotient faithful and a second makes it exact (Markstein).
 template <int N>
 JITKV_DEVICE Floats<N> divide(Floats<N> x, Divisor scale) {
-  if (scale.value > 0x1p-45f && scale.value < 0x1p45f) {  // so that no remainder underflows
-    JITKV_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const float rough = x[i] * scale.reciprocal;
-      const float faithful = fmaf(-fmaf(rough, scale.value, -x[i]), scale.reciprocal, rough);
-      const float exact = fmaf(-fmaf(faithful, scale.value, -x[i]), scale.reciprocal, faithful);
-      x[i] = fabsf(rough) < 0x1p20f ? exact : rough;  // the corrections turn infinity into NaN
-    }
-  } else {
-    JITKV_UNROLL
-    for (int i = 0; i < N; ++i) x[i] /= scale.value;
-  }
+  JITKV_UNROLL
+  for (int i = 0; i < N; ++i) x[i] = scale.quotient(x[i]);
   return x;
 }
 

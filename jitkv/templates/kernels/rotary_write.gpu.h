@@ -85,7 +85,7 @@ JITKV_KERNEL(kBlockThreads) void rotary_write_kernel(Params p, FaultSink sink, i
 
   // 2. The head's mean square.
   float inverse_rms = 1.f;
-  if constexpr (Params::QueryNormParams::present || Params::KeyNormParams::present) {
+  if constexpr (decltype(p.query_norm)::present || decltype(p.key_norm)::present) {
     float squares = 0;
     JITKV_UNROLL
     for (int vector = 0; vector < 2 * kSteps; ++vector) {
