@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import jitkv
 from tests.oracle import assert_same_storages, marked, moved, randn
@@ -23,16 +22,14 @@ def tokens(count):
     return randn(count, 2, 64), randn(count, 2, 64), torch.randperm(128)[:count]
 
 
-def assert_compiles_in_place(
-    backend, function, calls, wrap=lambda *args: args, graphs=1, **options
-):
+def assert_compiles_in_place(backend, function, calls, wrap=lambda *args: args, **options):
     """`wrap` makes the function's arguments from a call's, outside the graph."""
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(function, backend=counter, fullgraph=True, **options)
+    compiled = torch.compile(function, fullgraph=True, **options)
     for args in calls:
         got, expected = moved(args, backend.device), moved(args, backend.device)
         function(*wrap(*expected))
-        compiled(*wrap(*got))
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            compiled(*wrap(*got))
         assert_same_storages(got, expected)
         # Once more, watching for a copy of the pool.
         wrapped = wrap(*got)
@@ -41,7 +38,6 @@ def assert_compiles_in_place(
         largest = max(t.untyped_storage().nbytes() for t in got if isinstance(t, torch.Tensor))
         allocated = [max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events()]
         assert max(allocated, default=0) < largest // 8
-    assert counter.frame_count <= graphs
 
 
 def test_separate_tensors_with_any_token_count(real_backend):

@@ -36,7 +36,7 @@ class Side:
     cache: Geometry
     scale: Scale
     scaling: Scaling
-    scale_max: float = 0.0
+    scale_max: float
     batch_gap: Int = 0  # of a [batch, sequence] source: extra bytes between two sequences
 
     def vector(self, call: Call) -> int:
@@ -140,4 +140,10 @@ def _side(call: Call, given: Operand, cache: Geometry, scale: Operand | None, la
         scaling = Scaling.GIVEN
     else:
         scaling = Scaling.NONE
-    return Side(rows, cache, resolve_scale(call, scale, cache, layer), scaling)
+    return Side(
+        rows,
+        cache,
+        resolve_scale(call, scale, cache, layer),
+        scaling,
+        LARGEST.get(cache.dtype, 1.0),
+    )

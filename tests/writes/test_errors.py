@@ -66,7 +66,7 @@ BAD = [
     ("write_quantized", {"key_scale": torch.ones(2)}, "key_scale: .*per token or per page"),
     ("write_quantized", {"value_scale": None}, "value_scale: .*per token or per page"),
     ("write_quantized", {"key_scale": torch.ones(2, 8, 1, 2), "layer": 2}, "layer: expected one of"),
-    ("write_quantized", {"scale_max": 0.0}, "scale_max: expected a positive"),
+    ("write_quantized", {"scale_max": 0.0}, "scale_max: expected a number from 1"),
     ("rotary_write", {"cos_sin": randn(9, 66)}, "cos_sin: expected shape"),
     ("rotary_write", {"query": randn(5, 4, 64).float()}, "key: expected float32"),
     ("rotary_write", {"query": randn(4, 4, 64)}, "query: expected a row for each"),

@@ -6,7 +6,7 @@ import torch
 
 from ...build.params import Params
 from ...build.program import Int
-from ...formats import LARGEST, cache_dtype_name
+from ...formats import cache_dtype_name
 from ..call import Call
 from ..operand import Operand
 from ..registry import CACHE, op
@@ -16,7 +16,7 @@ from .slots import check_targets, slot_params, written_slots
 from .write import launch_write
 
 _SCALINGS = {ScaleKind.TOKEN: Scaling.PER_TOKEN, ScaleKind.PAGE: Scaling.PER_PAGE}
-_FLOAT32 = torch.finfo(torch.float32)
+_LARGEST_SCALE_MAX = 1 << 20
 _MAX_PAGE_ELEMENTS = 1 << 30  # of one head; the kernel counts them in 32 bits
 _HEADS_TO_FILL_A_GPU = 2048
 _LONGEST_CHUNK = 16
@@ -71,8 +71,8 @@ def plan_write_quantized(
 ) -> None:
     """`batch` is a sequence's length, and K's and V's extra bytes between two sequences."""
     call.run_on_device_of(key, value, key_cache, value_cache, key_scale, value_scale, slots)
-    if scale_max is not None and not _FLOAT32.tiny <= scale_max <= _FLOAT32.max:
-        raise call.error("scale_max", "a positive finite number", scale_max)
+    if scale_max is not None and not 1 <= scale_max <= _LARGEST_SCALE_MAX:
+        raise call.error("scale_max", f"a number from 1 to {_LARGEST_SCALE_MAX}", scale_max)
     sides = resolve_sides(
         call, key, value, key_cache, value_cache, layout, layer, cache_dtype, key_scale, value_scale
     )
@@ -108,7 +108,7 @@ def _computing(
         widest = _MAX_PAGE_ELEMENTS // cache.page_size
     if cache.width > widest:
         raise call.error(side.rows.name, f"a head size of at most {widest}", cache.width)
-    return replace(side, scaling=scaling, scale_max=scale_max or LARGEST[cache.dtype])
+    return replace(side, scaling=scaling, scale_max=scale_max or side.scale_max)
 
 
 def _page_params(call: Call, sides: list[Side], tokens: Int, batch_tokens: Int | None) -> Params:

@@ -14,7 +14,6 @@ from .slots import check_targets, slot_params
 
 _BLOCK_THREADS = 256
 _TILE_WIDTH = 128
-_STEPS_IN_REGISTERS = 8
 
 
 def write(
@@ -86,10 +85,9 @@ def _thread_params(call: Call, sides: list[Side]) -> Params:
     counts = [side.cache.width // vector for side, vector in zip(sides, vectors, strict=True)]
     tokens, lanes = token_lanes(sides), max(counts)
     if any(side.scaling is Scaling.PER_TOKEN for side in sides):
-        # A row's largest value is found by shuffles, so the row must lie within one wave.
-        wave, whole_row = call.target.wave_size, 1 << (lanes - 1).bit_length()
-        tokens = max(1, min(tokens, wave * _STEPS_IN_REGISTERS // whole_row))
-        lanes = min(whole_row, wave // tokens)
+        # A row's threads find its largest value together: a power of two of them, in one block.
+        sharing_a_row = call.target.wave_size if tokens == 1 else _BLOCK_THREADS // tokens
+        lanes = min(1 << (lanes - 1).bit_length(), sharing_a_row)
 
     def side_params(side: Side, vector: int, count: int) -> Params:
         cache, itemsize = side.cache, side.cache.dtype.itemsize
@@ -104,7 +102,6 @@ def _thread_params(call: Call, sides: list[Side]) -> Params:
         }
 
     return {
-        "block_threads": _BLOCK_THREADS,
         "token_lanes": tokens,
         "lanes": call.specialise(lanes),
         **both_params([side_params(*each) for each in zip(sides, vectors, counts, strict=True)]),

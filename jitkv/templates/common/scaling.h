@@ -7,10 +7,8 @@ namespace jitkv {
 // Scaling in ops/sides.py: where a side's scale comes from.
 enum class Scaling { kNone, kGiven, kPerToken, kPerPage, kPerTile };
 
-JITKV_DEVICE float finite_max(float amax, float x) {
-  const float magnitude = fabsf(x);
-  return magnitude > amax && magnitude < bits_float(kInfinityBits) ? magnitude : amax;
-}
+// x * 0 + x turns an infinity into a NaN, which fmaxf drops.
+JITKV_DEVICE float finite_max(float amax, float x) { return fmaxf(amax, fabsf(x * 0.f + x)); }
 
 template <int N>
 JITKV_DEVICE float finite_max(float amax, const Floats<N>& x) {
@@ -19,19 +17,26 @@ JITKV_DEVICE float finite_max(float amax, const Floats<N>& x) {
   return amax;
 }
 
-JITKV_DEVICE float computed_scale(float amax, float scale_max) {
-  return greater(amax / scale_max, 1e-12f);
-}
+// A GPU's own division branches once per element, which serialises them. With a correctly rounded
+// reciprocal, one correction by the remainder gives IEEE's quotient (Brisebarre, Muller and Raina,
+// 2004) while nothing overflows or underflows.
 
-// The next power of two.
-JITKV_DEVICE float tile_scale(float amax) {
-  const float exact = greater(amax / kLargest<Format::kE4m3fn>, 1e-4f);
-  return bits_float((float_bits(exact) + 0x7fffff) & kInfinityBits);
-}
+// For a divisor of 1e-12 or more and quotients that stay finite, as with a computed scale.
+class BoundedDivisor {
+ public:
+  JITKV_DEVICE BoundedDivisor(float divisor) : divisor_(divisor), reciprocal_(1.f / divisor) {}
 
-// Divides as IEEE division does, wherever an 8-bit format can tell the difference. A GPU's own
-// division branches once per element, which serialises them. From a correctly rounded reciprocal,
-// one correction makes a quotient faithful and a second makes it exact (Markstein).
+  JITKV_DEVICE float quotient(float x) const {
+    const float rough = x * reciprocal_;
+    // An infinite x makes the remainder NaN, which fminf drops. These signs keep a zero's.
+    return fmaf(-fminf(fmaf(rough, divisor_, -x), 0x1p127f), reciprocal_, rough);
+  }
+
+ private:
+  float divisor_, reciprocal_;
+};
+
+// For any divisor. It is exact wherever an 8-bit format can tell the difference.
 class Divisor {
  public:
   JITKV_DEVICE Divisor(float scale) {
@@ -40,26 +45,40 @@ class Divisor {
     shift_ = copysignf(size < 0x1p-45f ? 0x1p90f : size > 0x1p45f ? 0x1p-90f : 1.f, scale);
     divisor_ = scale * shift_;
     reciprocal_ = 1.f / divisor_;
-    // The corrections would turn an infinity on either side into NaN.
+    // The correction would turn an infinity on either side into NaN.
     correct_below_ = reciprocal_ > 0 ? 0x1p20f : 0;
   }
 
   JITKV_DEVICE float quotient(float x) const {
     x *= shift_;
     const float rough = x * reciprocal_;
-    return fabsf(rough) < correct_below_ ? corrected(corrected(rough, x), x) : rough;
+    const float exact = fmaf(-fmaf(rough, divisor_, -x), reciprocal_, rough);
+    return fabsf(rough) < correct_below_ ? exact : rough;
   }
 
  private:
-  JITKV_DEVICE float corrected(float guess, float x) const {
-    return fmaf(-fmaf(guess, divisor_, -x), reciprocal_, guess);  // these signs keep a zero's
-  }
-
   float shift_, divisor_, reciprocal_, correct_below_;
 };
 
-template <int N>
-JITKV_DEVICE Floats<N> divide(Floats<N> x, Divisor scale) {
+// The CPU's division is as fast as any.
+struct PlainDivisor {
+  float divisor;
+  JITKV_DEVICE float quotient(float x) const { return x / divisor; }
+};
+
+template <class By>
+JITKV_DEVICE float computed_scale(float amax, By scale_max) {
+  return greater(scale_max.quotient(amax), 1e-12f);
+}
+
+// The next power of two.
+template <class By>
+JITKV_DEVICE float tile_scale(float amax, By scale_max) {
+  return bits_float((float_bits(greater(scale_max.quotient(amax), 1e-4f)) + 0x7fffff) & kInfinityBits);
+}
+
+template <int N, class By>
+JITKV_DEVICE Floats<N> divide(Floats<N> x, By scale) {
   JITKV_UNROLL
   for (int i = 0; i < N; ++i) x[i] = scale.quotient(x[i]);
   return x;

@@ -45,11 +45,14 @@ void write_elements(const Side& side, char* source, int64_t stride, Place place,
 
 template <class Rows>
 float row_amax(const Rows& rows, int64_t token, uint32_t head, int64_t begin, int64_t end) {
-  float amax = 0;
+  // Magnitudes order as their bits do, and integers vectorise where fmaxf does not.
+  int32_t amax = 0;
   for (int64_t dim = begin; dim < end; ++dim) {
-    amax = finite_max(amax, load_float<Rows::format>(row_address(rows, token, head, dim)));
+    const float x = load_float<Rows::format>(row_address(rows, token, head, dim));
+    const int32_t magnitude = float_bits(fabsf(x));
+    amax = greater(amax, magnitude < int32_t(kInfinityBits) ? magnitude : 0);
   }
-  return amax;
+  return bits_float(amax);
 }
 
 template <class Slots>

@@ -41,9 +41,12 @@ JITKV_DEVICE void store_cached(const Cache& cache, Place place, uint32_t head, u
   pack.template store<Cache::access>([&](int i) { return row + axis_offset(cache.dim, dim + i); });
 }
 
+template <class Side>
+using DivisorOf = std::conditional_t<Side::scaling == Scaling::kGiven, Divisor, BoundedDivisor>;
+
 // Into the cache's format: a bit copy, a cast, or a division by the scale and a cast.
 template <class Side>
-JITKV_DEVICE CachePack<Side> to_cache(const RowPack<Side>& pack, Divisor scale) {
+JITKV_DEVICE CachePack<Side> to_cache(const RowPack<Side>& pack, DivisorOf<Side> scale) {
   constexpr Format kFormat = decltype(Side::cache)::format;
   if constexpr (decltype(Side::rows)::format == kFormat) return pack;
   else if constexpr (Side::scaling == Scaling::kNone) return to_pack<kFormat>(to_floats(pack));
@@ -64,20 +67,29 @@ struct RowThread {
 };
 
 template <class Params>
-JITKV_DEVICE RowThread row_thread(const Params& p, int block_threads, int64_t first_token) {
-  const uint32_t index = blockIdx.x * block_threads + threadIdx.x;
+JITKV_DEVICE RowThread row_thread(const Params& p, int64_t first_token) {
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   const uint32_t token_lanes = p.token_lanes, lanes = p.lanes, heads = p.heads;
   const uint32_t part = index / token_lanes, row = part / lanes;
   return {first_token + (row / heads * token_lanes + index % token_lanes), row % heads, part % lanes};
 }
 
-// The slot if it is to be written, else -1. One past the end is noted.
 template <class Slots>
-JITKV_DEVICE int64_t writable_slot(const Slots& slots, int64_t slot, FaultSink sink, bool reports) {
-  if (slot == slots.pad) return -1;
-  if (in_range(slot, slots.limit)) return slot;
-  if (slot >= 0 && reports) report(sink, Fault::kSlot, slot);
-  return -1;
+JITKV_DEVICE bool is_writable(const Slots& slots, int64_t slot) {
+  return (slot != slots.pad) & in_range(slot, slots.limit);
+}
+
+template <class Slots>
+JITKV_DEVICE void report_if_past_end(const Slots& slots, int64_t slot, FaultSink sink) {
+  if (slot >= slots.limit && slot != slots.pad) report(sink, Fault::kSlot, slot);
+}
+
+// A small launch gets small blocks, which spread it over more multiprocessors.
+inline int spread_block(int64_t threads, int largest, int smallest = kWaveSize) {
+  constexpr int64_t kBlocksToFillAGpu = 128;
+  int block = largest;
+  while (block > smallest && threads < block * kBlocksToFillAGpu) block /= 2;
+  return block;
 }
 
 }  // namespace jitkv

@@ -46,7 +46,7 @@ struct SideReader {
 };
 
 JITKV_KERNEL(kBlockThreads) void gather_kernel(Params p, FaultSink sink, int64_t first_row) {
-  const RowThread me = row_thread(p, kBlockThreads, first_row);
+  const RowThread me = row_thread(p, first_row);
   const bool reports = me.head + me.lane == 0;
   wait_for_previous_kernel();
   if (me.token >= p.rows) return;
@@ -86,8 +86,8 @@ JITKV_KERNEL(kBlockThreads) void gather_kernel(Params p, FaultSink sink, int64_t
 }
 
 inline Status run(const Params& p, Context& context) {
-  return launch_over_tokens(context, gather_kernel, p, p.rows, p.heads * p.lanes, kBlockThreads,
-                            p.token_lanes);
+  const int block = spread_block(p.rows * p.heads * p.lanes, kBlockThreads);
+  return launch_over_tokens(context, gather_kernel, p, p.rows, p.heads * p.lanes, block, p.token_lanes);
 }
 
 }  // namespace jitkv

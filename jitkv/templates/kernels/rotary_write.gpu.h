@@ -55,7 +55,7 @@ JITKV_DEVICE void append(const Side& side, Place place, uint32_t head, uint32_t 
 }
 
 JITKV_KERNEL(kBlockThreads) void rotary_write_kernel(Params p, FaultSink sink, int64_t first_token) {
-  const uint32_t index = blockIdx.x * kBlockThreads + threadIdx.x, lane = index % kLanes;
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, lane = index % kLanes;
   const uint32_t query_heads = p.query_heads, heads = p.heads;
   const uint32_t rows = query_heads + heads * (1 + p.value.present), row = index / kLanes % rows;
   const Role role = row < query_heads ? Role::kQuery : row < query_heads + heads ? Role::kKey : Role::kValue;
@@ -67,7 +67,7 @@ JITKV_KERNEL(kBlockThreads) void rotary_write_kernel(Params p, FaultSink sink, i
 
   // 1. Load.
   wait_for_previous_kernel();
-  const int64_t position = load_index(p.positions, token), listed = load_index(p.slots, token);
+  const int64_t position = load_index(p.positions, token), slot = load_index(p.slots, token);
   Couple couples[kSteps];
   Pack<kFormat, kVector> packs[kSteps][2];
   JITKV_UNROLL
@@ -101,7 +101,7 @@ JITKV_KERNEL(kBlockThreads) void rotary_write_kernel(Params p, FaultSink sink, i
     if (reports) report(sink, Fault::kPosition, position);
     return;
   }
-  const int64_t slot = writable_slot(p.slots, listed, sink, reports);
+  const bool is_written = is_writable(p.slots, slot);
   const Place place = place_of(slot, p.page_size);
 
   JITKV_UNROLL
@@ -133,15 +133,17 @@ JITKV_KERNEL(kBlockThreads) void rotary_write_kernel(Params p, FaultSink sink, i
       if (dim >= width) continue;
       if (role == Role::kQuery) store_row(p.query, token, head, dim, pack);
       if (role == Role::kKey && p.key_out.present) store_row(p.key_out, token, head, dim, pack);
-      if (role == Role::kKey && slot >= 0) append(p.key, place, head, dim, pack);
-      if (role == Role::kValue && slot >= 0) append(p.value, place, head, dim, pack);
+      if (role == Role::kKey && is_written) append(p.key, place, head, dim, pack);
+      if (role == Role::kValue && is_written) append(p.value, place, head, dim, pack);
     }
   }
+  if (reports) report_if_past_end(p.slots, slot, sink);
 }
 
 inline Status run(const Params& p, Context& context) {
   const int64_t rows = p.query_heads + p.heads * (1 + p.value.present);
-  return launch_over_tokens(context, rotary_write_kernel, p, p.tokens, rows * kLanes, kBlockThreads);
+  const int block = spread_block(p.tokens * rows * kLanes, kBlockThreads);
+  return launch_over_tokens(context, rotary_write_kernel, p, p.tokens, rows * kLanes, block);
 }
 
 }  // namespace jitkv

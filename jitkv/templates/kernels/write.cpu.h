@@ -19,13 +19,14 @@ void write_token(const Params& p, const Side& side, int64_t token, Place place) 
       char* const source = row_address(side.rows, token, head);
       if constexpr (Side::scaling == Scaling::kPerTile) {
         for (int64_t dim = 0; dim < side.width; dim += kTileWidth) {
-          const float scale = tile_scale(row_amax(side.rows, token, head, dim, dim + kTileWidth));
+          const float amax = row_amax(side.rows, token, head, dim, dim + kTileWidth);
+          const float scale = tile_scale(amax, PlainDivisor{side.scale_max});
           at<float>(tile_scale_address(side.cache, place, head, dim)) = scale;
           write_elements(side, source, stride, place, head, dim, dim + kTileWidth, scale);
         }
       } else if constexpr (Side::scaling == Scaling::kPerToken) {
         const float amax = row_amax(side.rows, token, head, 0, side.width);
-        const float scale = computed_scale(amax, side.scale_max);
+        const float scale = computed_scale(amax, PlainDivisor{side.scale_max});
         at<float>(scale_address(side.scale, place, head)) = scale;
         write_elements(side, source, stride, place, head, 0, side.width, scale);
       } else if (is_plain_copy(side)) {

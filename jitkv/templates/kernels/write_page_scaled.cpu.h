@@ -16,7 +16,7 @@ void write_run(const Params& p, const Side& side, uint32_t head, int64_t begin, 
   }
   const Place first = place_of(load_index(p.slots, begin), p.page_size);
   float& scale = at<float>(scale_address(side.scale, first, head));
-  const float old_scale = scale, needed = computed_scale(amax, side.scale_max);
+  const float old_scale = scale, needed = computed_scale(amax, PlainDivisor{side.scale_max});
   if (replaces_scale(first, old_scale, needed)) {
     scale = needed;
     for (uint32_t earlier = 0; earlier < first.token; ++earlier) {

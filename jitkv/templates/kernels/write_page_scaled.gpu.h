@@ -12,15 +12,15 @@ constexpr int kSides = 1 + Params::ValueParams::present;
 constexpr int kLoadsInFlight = 256 / kWaveSize;  // holds 16 tokens of 128 in registers
 
 // The page that a token goes to, or -1.
-JITKV_DEVICE int64_t page_of_token(const Params& p, int64_t token, FaultSink sink, bool reports) {
+JITKV_DEVICE int64_t page_of_token(const Params& p, int64_t token) {
   if (!in_range(token, p.tokens)) return -1;
-  const int64_t slot = writable_slot(p.slots, load_index(p.slots, token), sink, reports);
-  return slot < 0 ? -1 : place_of(slot, p.page_size).page;
+  const int64_t slot = load_index(p.slots, token);
+  return is_writable(p.slots, slot) ? place_of(slot, p.page_size).page : -1;
 }
 
 JITKV_DEVICE uint32_t run_length(const Params& p, int64_t begin, int64_t page, int lane) {
   for (uint32_t length = 0; length < p.page_size; length += kWaveSize) {
-    const uint64_t others = ballot(page_of_token(p, begin + length + lane, {}, false) != page);
+    const uint64_t others = ballot(page_of_token(p, begin + length + lane) != page);
     if (others) return lesser(length + lowest_lane(others), p.page_size);
   }
   return p.page_size;
@@ -50,7 +50,7 @@ JITKV_DEVICE void requantize(const Side& side, Place end, uint32_t head, int lan
     const Place place{end.page, earlier.token(i)};
     const auto old = to_floats(load_cached<Side::vector>(side.cache, place, head, earlier.dim(i)));
     store_cached(side.cache, place, head, earlier.dim(i),
-                 to_pack<kFormat>(divide(multiply(old, old_scale), scale)));
+                 to_pack<kFormat>(divide(multiply(old, old_scale), Divisor(scale))));
   }
 }
 
@@ -82,7 +82,7 @@ JITKV_DEVICE void write_run(const Params& p, const Side& side, int64_t begin, ui
     JITKV_UNROLL
     for (int k = 0; k < kLoadsInFlight; ++k) amax = finite_max(amax, to_floats(packs[k]));
   }
-  const float needed = computed_scale(max_over_lanes<kWaveSize>(amax), side.scale_max);
+  const float needed = computed_scale(max_over_lanes<kWaveSize>(amax), BoundedDivisor(side.scale_max));
 
   // 2. The scale, and the page's earlier tokens if it rose.
   const bool replaces = replaces_scale(first, old_scale, needed);
@@ -91,7 +91,7 @@ JITKV_DEVICE void write_run(const Params& p, const Side& side, int64_t begin, ui
     if (lane == 0) at<float>(scale_address(side.scale, first, head)) = needed;
     requantize(side, first, head, lane, old_scale, needed);
   }
-  const Divisor scale(replaces ? needed : old_scale);
+  const BoundedDivisor scale(replaces ? needed : old_scale);
 
   // 3. The new tokens, backwards: the last batch is still in registers.
   for (uint32_t base = last_base;; load_batch(base -= kBatch)) {
@@ -115,8 +115,8 @@ JITKV_KERNEL(kBlockThreads) void write_page_scaled_kernel(Params p, FaultSink si
   // It rewrites old tokens, which the next kernel may read early, so it never releases that one.
   wait_for_previous_kernel();
   const int64_t token = lane < p.chunk ? first_token + lane : -1;
-  const int64_t page = page_of_token(p, token, sink, task == 0);
-  const int64_t previous = page_of_token(p, token - 1, sink, false);
+  const int64_t page = page_of_token(p, token);
+  const int64_t previous = page_of_token(p, token - 1);
   for (uint64_t starts = ballot(page >= 0 && page != previous); starts; starts &= starts - 1) {
     const int starter = lowest_lane(starts);
     const int64_t begin = first_token + starter;
@@ -124,6 +124,7 @@ JITKV_KERNEL(kBlockThreads) void write_page_scaled_kernel(Params p, FaultSink si
     if (task < heads) write_run(p, p.key, begin, length, task, lane);
     else if constexpr (kSides == 2) write_run(p, p.value, begin, length, task - heads, lane);
   }
+  if (task == 0 && in_range(token, p.tokens)) report_if_past_end(p.slots, load_index(p.slots, token), sink);
 }
 
 inline Status run(const Params& p, Context& context) {

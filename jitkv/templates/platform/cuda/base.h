@@ -29,6 +29,14 @@ JITKV_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// The same, with the arithmetic behind `address`, which is not null, done while waiting: ptxas
+// would otherwise put the wait first. The predicate is always true, but it cannot know.
+JITKV_DEVICE void wait_for_previous_kernel(uintptr_t address) {
+#if JITKV_SM >= 90
+  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait;}" ::"l"(address) : "memory");
+#endif
+}
+
 JITKV_DEVICE void release_next_kernel() {
 #if JITKV_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
