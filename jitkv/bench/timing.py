@@ -96,17 +96,10 @@ def _back_to_back(calls: Sequence[Call], device: torch.device) -> float:
     return _graph_us(calls) if device.type == "cuda" else _eager(calls, device)
 
 
-@functools.cache
-def _spacer(device: torch.device) -> tuple[Call, float]:
-    """A small kernel that takes no part in dependent launch, and its own time."""
-    call = torch.ones(1024, device=device).neg_
-    call()
-    return call, min(_graph_us([call] * _MOST_CALLS_PER_GRAPH) for _ in range(3))
-
-
 def _spaced(calls: Sequence[Call], device: torch.device) -> float:
-    spacer, spacer_us = _spacer(device)
-    return 2 * _graph_us([each for call in calls for each in (spacer, call)]) - spacer_us
+    spacer = torch.ones(1024, device=device).neg_  # It takes no part in dependent launch.
+    spacer()
+    return 2 * _graph_us([each for call in calls for each in (spacer, call)])
 
 
 def _host_time(calls: Sequence[Call], device: torch.device) -> float:
@@ -119,7 +112,7 @@ def _self_timed(calls: Sequence[Call], device: torch.device) -> float:
 
 # Replays of a CUDA graph of the calls. On a CPU, wall time.
 BACK_TO_BACK = Method("back to back", _back_to_back)
-# The same with an unrelated kernel before each call, less that kernel's time.
+# The same with a small unrelated kernel before each call, whose time is included.
 SPACED = Method("spaced", _spaced, needs_gpu=True)
 # Wall time of eager calls, until the device is done.
 EAGER = Method("eager", _eager)

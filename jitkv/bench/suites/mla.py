@@ -69,7 +69,9 @@ def _vllm_gather(layer: Layer) -> Call:
     if layer.kind == "auto":
         return partial(ops.cp_gather_cache, *tensors, layer.starts, 1, None)
     if layer.kind == "fp8_ds_mla":
-        return partial(ops.cp_gather_and_upconvert_fp8_kv_cache, *tensors, layer.starts[:1], 1)
+        gather = ops.cp_gather_and_upconvert_fp8_kv_cache
+        optional = [None] * (len(gather.default._schema.arguments) - 5)  # It varies by release.
+        return partial(gather, *tensors, layer.starts[:1], 1, *optional)
     requests = torch.zeros_like(layer.slots, dtype=torch.int32)
     rest = layer.starts, requests, len(requests), "fp8", layer.one, None
     return partial(ops.gather_and_maybe_dequant_cache, *tensors, *rest)
