@@ -271,8 +271,7 @@ class PagedKVCache:
             input_dtype = torch.bfloat16
             if isinstance(self.dtype, torch.dtype) and self.dtype.itemsize > 1:
                 input_dtype = self.dtype
-        warming.warm_layers(self._storage, input_dtype, self.device)
-        warming.warm_copies(self._storage)
+        warming.warm(self._storage, input_dtype, self.device)
 
     def _share(self, call: str, sources: Mapping[Any, Hashable]) -> None:
         self._refuse_capture(call)

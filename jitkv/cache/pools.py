@@ -35,6 +35,14 @@ class Requests(NamedTuple):
     query_starts: Tensor | None
 
 
+class Memory(NamedTuple):
+    table: int
+    pages: int
+    page_size: int
+    dtype: torch.dtype | str
+    device: torch.device
+
+
 def pool_kind(layer: PagedLayer) -> PagedLayer:
     """Layers of one table share a pool if this is equal."""
     if isinstance(layer, LatentLayer):
@@ -50,14 +58,14 @@ class Pool(ABC):
     layout: str  # of one layer
     cache_dtype: str | None = None
 
-    def __init__(self, layers: tuple[int, ...], table: int) -> None:
-        self.layers, self.table = layers, table
+    def __init__(self, layers: tuple[int, ...], memory: Memory) -> None:
+        self.layers, self.table, self._memory = layers, memory.table, memory
         self.caches: tuple[Tensor, ...] = ()
         self.scales: tuple[Tensor, ...] = ()  # [layers, pages, tokens, heads], as the ops want
 
-    def _allocate(
-        self, shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def _allocate(self, token_shapes: list[tuple[int, ...]], dtype: torch.dtype) -> None:
+        _, pages, page_size, _, device = self._memory
+        shapes = [(pages, len(self.layers), page_size, *shape) for shape in token_shapes]
         # Zeros, because other kernels may read past a sequence's end and mask by multiplying.
         self.caches = tuple(
             keep_in_place(torch.zeros(shape, dtype=dtype, device=device)) for shape in shapes
@@ -98,23 +106,14 @@ class Pool(ABC):
 class AttentionPool(Pool):
     layout = "BNHD"
 
-    def __init__(
-        self,
-        kind: AttentionLayer,
-        layers: tuple[int, ...],
-        table: int,
-        pages: int,
-        page_size: int,
-        dtype: torch.dtype | str,
-        device: torch.device,
-    ) -> None:
-        super().__init__(layers, table)
+    def __init__(self, kind: AttentionLayer, layers: tuple[int, ...], memory: Memory) -> None:
+        super().__init__(layers, memory)
+        dtype = memory.dtype
         if isinstance(dtype, str):
             raise ValueError(f"PagedKVCache: dtype {dtype!r} is only for latent layers, got {kind}")
         self.heads, self.key_size = kind.heads, kind.head_size
         self.value_size = kind.value_size or kind.head_size
-        shape = (pages, len(layers), page_size, self.heads)
-        self._allocate([(*shape, self.key_size), (*shape, self.value_size)], dtype, device)
+        self._allocate([(self.heads, self.key_size), (self.heads, self.value_size)], dtype)
 
     def write(self, index: int, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
         if value is None:
@@ -142,17 +141,9 @@ class AttentionPool(Pool):
 class LatentPool(Pool):
     layout = "BND"
 
-    def __init__(
-        self,
-        kind: LatentLayer,
-        layers: tuple[int, ...],
-        table: int,
-        pages: int,
-        page_size: int,
-        dtype: torch.dtype | str,
-        device: torch.device,
-    ) -> None:
-        super().__init__(layers, table)
+    def __init__(self, kind: LatentLayer, layers: tuple[int, ...], memory: Memory) -> None:
+        super().__init__(layers, memory)
+        dtype = memory.dtype
         self.heads, self.value_size = 1, kind.latent_size
         self.key_size = width = kind.latent_size + kind.rotary_size
         if isinstance(dtype, str):
@@ -162,7 +153,7 @@ class LatentPool(Pool):
                     f"got {kind.latent_size} and {kind.rotary_size}"
                 )
             self.cache_dtype, dtype, width = DS_MLA, torch.uint8, _DS_MLA_ROW_BYTES[kind]
-        self._allocate([(pages, len(layers), page_size, width)], dtype, device)
+        self._allocate([(width,)], dtype)
 
     def check(self, query: Tensor, rows: int, options: Options) -> None:
         super().check(query, rows, options)

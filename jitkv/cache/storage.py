@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .layers import LatentLayer, Layer, PagedLayer, RecurrentLayer, require_integers
-from .pools import DS_MLA, AttentionPool, LatentPool, Pool, pool_kind
+from .pools import DS_MLA, AttentionPool, LatentPool, Memory, Pool, pool_kind
 from .step import keep_in_place
 from .table import PageTable
 from .views import PoolStats
@@ -91,11 +91,11 @@ class Storage:
         # The one place where a layer meets its pool, and through the pool its table.
         self.places: dict[int, tuple[Pool, int]] = {}
         for (table, kind), numbers in members.items():
-            memory = (self.tables[table].pages, limits.page_size, dtype, device)
+            memory = Memory(table, self.tables[table].pages, limits.page_size, dtype, device)
             if isinstance(kind, LatentLayer):
-                pool: Pool = LatentPool(kind, tuple(numbers), table, *memory)
+                pool: Pool = LatentPool(kind, tuple(numbers), memory)
             else:
-                pool = AttentionPool(kind, tuple(numbers), table, *memory)
+                pool = AttentionPool(kind, tuple(numbers), memory)
             self.pools.append(pool)
             self.places.update((number, (pool, index)) for index, number in enumerate(numbers))
 

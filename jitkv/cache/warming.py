@@ -6,12 +6,24 @@ Every slot and page is negative and every length zero, so nothing is read or wri
 import numpy as np
 import torch
 
+from ..build import store, target
+from ..ops.recording import sources_of
 from .layers import LatentLayer, RecurrentLayer
 from .pools import Options, Requests
 from .storage import Storage
 from .transfers import copy_pages
 
 _REQUESTS = 2
+
+
+def warm(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
+    def calls() -> None:
+        _warm_layers(storage, dtype, device)
+        warm_copies(storage)
+
+    if device.type != "meta":  # side by side; the calls alone would build one at a time
+        store.ensure_all(sources_of(calls, target.of_device(device)))
+    calls()
 
 
 def warm_copies(storage: Storage) -> None:
@@ -21,7 +33,7 @@ def warm_copies(storage: Storage) -> None:
         copy_pages(tensors, tensors, (no_pages, no_pages))
 
 
-def warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
+def _warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
     starts = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=device)
     zeros = starts.new_zeros(_REQUESTS)
     slots = torch.full((_REQUESTS,), -1, device=device)

@@ -138,5 +138,6 @@ def cases(device: torch.device) -> Iterator[Case]:
             size=f"batch {batch}",
             setup=partial(_prompts, batch, context, device),
             contenders=contenders,
+            tokens=batch,
             methods=(SELF_TIMED,),
         )

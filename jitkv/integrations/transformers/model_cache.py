@@ -40,8 +40,8 @@ class PagedLayer(CacheLayerMixin):
                 "paged_cache: the cache works only inside its `with` block, with its own model, "
                 "and with a 2-D attention mask or none"
             )
-        key = batch.to_rows(key_states.detach())
-        value = batch.to_rows(value_states.detach()).to(key.dtype)  # they differ under autocast
+        key = batch.to_rows(key_states)
+        value = batch.to_rows(value_states).to(key.dtype)  # they differ under autocast
         batch.cache.write(batch.step, self.index, key, value)
         if self._is_last:
             batch.pending = False
