@@ -117,14 +117,23 @@ def write_then_read_an_alias(key, value, slots, pool, alias):
 
 
 UNSAFE = {
-    "planes sliced inside": (lambda *a: write_both(*a[:3], a[3][0], a[3][1]), lambda p: [p[:, 0].transpose(0, 1)]),
-    "pages sliced inside": (lambda *a: write_both(*a[:3], *a[3].unbind(1)), lambda p: [p[:, 0].clone()]),
+    "planes sliced inside": (
+        lambda *a: write_both(*a[:3], a[3][0], a[3][1]),
+        lambda p: [p[:, 0].transpose(0, 1)],
+    ),
+    "pages sliced inside": (
+        lambda *a: write_both(*a[:3], *a[3].unbind(1)),
+        lambda p: [p[:, 0].clone()],
+    ),
     "layer sliced inside": (lambda *a: write_layers(*a[:3], a[3][:, 1]), lambda p: [p]),
     "K and V sliced outside": (write_both, lambda p: p[:, 1].unbind(1)),
     "layers sliced outside": (write_layers, lambda p: p.unbind(1)),
     "an alias read later": (write_then_read_an_alias, lambda p: [p[:, 1], p[:, 1, 0]]),
-    "dtype viewed inside": (lambda *a: write_layers(*a[:3], a[3].view(torch.float16)), lambda p: [p[:, 0]]),
-}  # fmt: skip
+    "dtype viewed inside": (
+        lambda *a: write_layers(*a[:3], a[3].view(torch.float16)),
+        lambda p: [p[:, 0]],
+    ),
+}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -181,8 +190,14 @@ def opcheck_calls():
         "reshape_paged_cache": (slots, key, value, *caches()),
         "concat_and_cache_mla": (key[:, 0], value[:, 0], marked(8, 16, 128), slots, "auto"),
         "reshape_and_cache_with_pertoken_quant": (key, value, *packed(), *scales(2, 128), slots),
-        "reshape_and_cache_with_block_quant": (key[None], value[None], *packed(), *scales(2, 8), slots),
-    }  # fmt: skip
+        "reshape_and_cache_with_block_quant": (
+            key[None],
+            value[None],
+            *packed(),
+            *scales(2, 8),
+            slots,
+        ),
+    }
 
 
 @pytest.mark.parametrize("name", opcheck_calls())

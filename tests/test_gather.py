@@ -85,9 +85,15 @@ def test_no_requests_and_many(addressing_backend, requests):
 )
 def test_bad_indices(addressing_backend, entry, end, first, words):
     cache, table, starts, out, first = moved(
-        (randn(8, 16, 8), torch.tensor([[entry]]), torch.tensor([0, end]), marked(8, 8), torch.tensor([first])),
+        (
+            randn(8, 16, 8),
+            torch.tensor([[entry]]),
+            torch.tensor([0, end]),
+            marked(8, 8),
+            torch.tensor([first]),
+        ),
         addressing_backend.device,
-    )  # fmt: skip
+    )
     with addressing_backend.faulting(f"jitkv.gather: {words}"):
         jitkv.gather(cache, None, table, starts, out[:4], None, "BND", page_scale=2, first=first)
     assert torch.equal(out.cpu(), marked(8, 8))

@@ -1,4 +1,4 @@
-"""Bad input is refused by name, and nothing is written, also after a good call of the same shape."""
+"""Bad input is refused by name and nothing is written, also after a good call."""
 
 import pytest
 import torch
@@ -34,7 +34,11 @@ def fp8_caches():
 POOL = {"key_cache": marked(8, 3, 2, 16, 2, 64), "value_cache": None, "layout": "BL2NHD"}
 BAD = [
     ("write", {"key": randn(4, 2, 64)}, "key: expected a row for each of 5 slots, got 4"),
-    ("write", {"value": randn(5, 3, 64)}, r"value: expected shape \[tokens, 2, 64\], got \[5, 3, 64"),
+    (
+        "write",
+        {"value": randn(5, 3, 64)},
+        r"value: expected shape \[tokens, 2, 64\], got \[5, 3, 64",
+    ),
     ("write", {"key": randn(5, 128)}, "key: expected shape"),
     ("write", {"key": randn(5, 2, 64).double()}, "key: expected float32 or .*got torch.float64"),
     ("write", {"key": randn(5, 2, 64, dtype=FP8)}, "key: expected float32"),
@@ -53,19 +57,43 @@ BAD = [
     ("write", POOL | {"layout": "B2LNHD"}, "key_cache: expected size 2"),
     ("write", {"value_cache": marked(7, 16, 2, 64)}, "value_cache: expected key_cache's pages"),
     ("write", {"key_cache": marked(1, 16, 2, 64).expand(8, -1, -1, -1)}, "key_cache: .*distinct"),
-    ("write", {"key_cache": marked(256, 2, 64).unfold(0, 16, 8)[:8].movedim(3, 1)}, "key_cache: .*distinct"),
-    ("write", dict.fromkeys(["key_cache", "value_cache"], marked(8, 16, 2, 64)), "value_cache: .*other memory"),
-    ("write", {"key_cache": marked(8, 16, 2, 64, dtype=torch.uint8)}, "cache_dtype: expected the name"),
+    (
+        "write",
+        {"key_cache": marked(256, 2, 64).unfold(0, 16, 8)[:8].movedim(3, 1)},
+        "key_cache: .*distinct",
+    ),
+    (
+        "write",
+        dict.fromkeys(["key_cache", "value_cache"], marked(8, 16, 2, 64)),
+        "value_cache: .*other memory",
+    ),
+    (
+        "write",
+        {"key_cache": marked(8, 16, 2, 64, dtype=torch.uint8)},
+        "cache_dtype: expected the name",
+    ),
     ("write", {"cache_dtype": "fp7"}, "cache_dtype: expected one of"),
     ("write", {"cache_dtype": "int8"}, "key_cache: expected uint8 or int8"),
     ("write", {"key_cache": marked(1, 1, 2000, 1)}, "key_cache: expected 1 to 1024 heads"),
     ("write", {"key_scale": torch.ones(1)}, "key_scale: expected None"),
-    ("write", fp8_caches() | {"key_scale": torch.ones(3)}, r"key_scale: expected one element.*got \[3\]"),
+    (
+        "write",
+        fp8_caches() | {"key_scale": torch.ones(3)},
+        r"key_scale: expected one element.*got \[3\]",
+    ),
     ("write", fp8_caches() | {"key_scale": torch.ones(1).half()}, "key_scale: expected float32"),
-    ("write", fp8_caches() | {"key": randn(5, 2, 64, dtype=FP8), "key_scale": torch.ones(1)}, "key_scale: .*bit copy"),
+    (
+        "write",
+        fp8_caches() | {"key": randn(5, 2, 64, dtype=FP8), "key_scale": torch.ones(1)},
+        "key_scale: .*bit copy",
+    ),
     ("write_quantized", {"key_scale": torch.ones(2)}, "key_scale: .*per token or per page"),
     ("write_quantized", {"value_scale": None}, "value_scale: .*per token or per page"),
-    ("write_quantized", {"key_scale": torch.ones(2, 8, 1, 2), "layer": 2}, "layer: expected one of"),
+    (
+        "write_quantized",
+        {"key_scale": torch.ones(2, 8, 1, 2), "layer": 2},
+        "layer: expected one of",
+    ),
     ("write_quantized", {"scale_max": 0.0}, "scale_max: expected a number from 1"),
     ("rotary_write", {"cos_sin": randn(9, 66)}, "cos_sin: expected shape"),
     ("rotary_write", {"query": randn(5, 4, 64).float()}, "key: expected float32"),
@@ -75,7 +103,7 @@ BAD = [
     ("gather", {"starts": torch.tensor([0])}, r"starts: expected shape \[2\]"),
     ("gather", {"value_out": marked(4, 2, 64)}, "value_out: expected key_out's 5 rows"),
     ("gather", {"page_scale": 0}, "page_scale: expected a number from 1"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("op", "changes", "words"), BAD, ids=[case[2][:30] for case in BAD])

@@ -34,7 +34,7 @@ JITKV_DEVICE float sum_over_lanes(float x) {
 }
 
 // Launches kernel(params, sink, first_token) with `threads_per_token` threads for each token, in
-// pieces whose thread indices fit 32 bits, which is also AMD's limit on a grid. A piece is whole
+// pieces whose thread indices fit 32 bits, which is also some chips' limit on a grid. A piece is whole
 // groups of `group` tokens, and the last block is padded: the kernel must expect tokens past the end.
 template <class Params>
 Status launch_over_tokens(Context& context, void (*kernel)(Params, FaultSink, int64_t),
