@@ -44,19 +44,17 @@ PYTHON
 }
 
 install_llvm
-# hipcc is written last, so it marks a finished install.
-if [[ ! -x $home/bin/hipcc ]]; then
+# The link is made last, so it marks a finished install.
+if [[ ! -e $home/bin/clang++ ]]; then
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
-  conda_install "$home" --no-deps "$HIP_RUNTIME" "$DEVICE_LIBRARIES"
+  conda_install "$scratch/conda" --no-deps "$HIP_RUNTIME" "$DEVICE_LIBRARIES"
+  mkdir -p "$home"/{bin,precompiled}
+  cp -a "$scratch/conda/lib" "$home/"
   install_headers
   ln -sfn lib/amdgcn "$home/amdgcn"
-  mkdir -p "$home/bin"
-  # The headers of HIP 6.2 need a macro that clang has since dropped.
-  cat >"$home/bin/hipcc" <<HIPCC
-#!/bin/sh
-exec clang++-$LLVM -x hip --rocm-path="$home" -D__AMDGCN_WAVEFRONT_SIZE=64 "\$@"
-HIPCC
-  chmod +x "$home/bin/hipcc"
+  echo '#include <hip/hip_runtime.h>' >"$home/precompiled/runtime.hip"
+  ln -sfn "$(command -v "clang++-$LLVM")" "$home/bin/clang++"
 fi
+cp ci/hipcc.sh "$home/bin/hipcc"
 echo "ROCM_HOME=$home"

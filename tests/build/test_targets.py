@@ -13,10 +13,11 @@ from jitkv.build.target import Target
 from tests.build import binaries, matrix
 
 SHARED_KIB = {"gfx942": 64, "gfx950": 160}  # NVIDIA's compiler refuses more than its chips have
-WIDE = {
-    "cuda": (r"\b(LDG\S*\.128|LDGSTS\S*\.128|UBLKCP|UTMALDG)", r"\bSTG\S*\.128"),
-    "hip": (r"(global|flat|buffer)_load_dwordx4", r"(global|flat|buffer)_store_dwordx4"),
+WIDE_LOAD = {
+    "cuda": r"\b((LD|LDG|LDGSTS)\.\S*128|UBLKCP|UTMALDG)",
+    "hip": r"(global|flat|buffer)_load_dwordx4",
 }
+STORE = {"cuda": r"\bSTG?\.\S+", "hip": r"(?:global|flat|buffer)_store_\w+"}
 MATRIX_INSTRUCTION = {"cuda": r"\bHG?MMA", "hip": r"v_mfma"}
 VENDOR_NAMES = re.compile(
     r"(?i:cuda|nvidia|nvcc|hopper|(?<![a-z])(hip|amd|rocm|warp|wavefront|ptx|sass|mfma|wgmma))"
@@ -46,15 +47,20 @@ def buildable(arch):
 
 
 def check_wide_accesses(name, source, code):
-    """Rows of 16-bit values on either side move 16 bytes at a time."""
-    load, store = (bool(re.search(pattern, code)) for pattern in WIDE[source.target.platform])
-    if name == "unaligned" or source.name in ("compute_slots", "decode_plain"):
-        return
-    has_16_bit_cache = "-same-" in name or name in ("addresses", "latent-bfloat16")
-    if source.name != "gather" or has_16_bit_cache:
-        assert load, f"{source.name} has no 16-byte load"
-    if source.name == "gather" or (has_16_bit_cache and source.name != "decode"):
-        assert store, f"{source.name} has no 16-byte store"
+    """Aligned rows move 16 bytes at a time, unless they are being narrowed to 8 bits."""
+    platform = source.target.platform
+    loads_wide = bool(re.search(WIDE_LOAD[platform], code))
+    stores_wide = {bool(re.search("128|x4", one)) for one in re.findall(STORE[platform], code)}
+    is_plain = "-same-" in name or name == "latent-bfloat16"
+    if name == "unaligned":
+        assert not loads_wide and False in stores_wide
+    elif source.name not in ("compute_slots", "decode_plain", "gather") or (
+        source.name == "gather" and is_plain
+    ):
+        assert loads_wide, f"{source.name} has no 16-byte load"
+    # Any kernel has one wide store, to note a fault, so only the lack of narrow ones tells.
+    if is_plain and source.name in ("write", "rotary_write", "gather") and "BHDN" not in name:
+        assert stores_wide == {True}, f"{source.name} has a store of under 16 bytes"
 
 
 @pytest.mark.slow
