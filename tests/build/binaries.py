@@ -83,20 +83,24 @@ def hip_kernels(library, arch, scratch):
 
 
 def accesses_before_the_wait(instructions):
-    """The global accesses that SASS can reach from its start without passing ACQBULK."""
+    """The global accesses that SASS can reach from its start without passing ACQBULK.
+
+    A condition on the wait alone counts as true: kernels use one to pin the wait's position.
+    """
     found, seen, starts = [], set(), [0]
     while starts:
         for index in range(starts.pop(), len(instructions)):
-            if index in seen:
+            line = instructions[index]
+            guard, opcode = re.match(r"(@\S+ )?([\w.]+)", line).groups()
+            if index in seen or opcode == "ACQBULK":
                 break
             seen.add(index)
-            guard, opcode = re.match(r"(@\S+ )?([\w.]+)", instructions[index]).groups()
             if re.match(r"(LDG|STG|LD|ST|ATOMG?|REDG?|LDGSTS|UBLKCP|UTMALDG)\b", opcode):
-                found.append(instructions[index])
-            if opcode.startswith(("BRA", "CALL")):
-                address = re.search(r"0x([0-9a-f]+)$", instructions[index])
-                starts += [int(address[1], 16) // 16] if address else []
-                guard = guard or opcode != "BRA" or "," in instructions[index]
-            if not guard and opcode.startswith(("ACQBULK", "BRA", "EXIT", "RET")):
+                found.append(line)
+            if opcode.startswith(("BRA", "CALL")) and (address := re.search(r"0x(\w+)$", line)):
+                destination = int(address[1], 16) // 16
+                if not (guard and instructions[index + 1 : destination] == ["ACQBULK"]):
+                    starts.append(destination)
+            if not guard and "," not in line and opcode.startswith(("BRA", "EXIT", "RET")):
                 break
     return found

@@ -134,6 +134,7 @@ def test_only_the_platform_headers_name_a_vendor():
 
 
 def test_the_scan_finds_a_load_that_slips_past_the_wait():
-    safe = ["@P0 BRA 0x30", "ACQBULK", "LDG.E R0, [R2]", "EXIT", "STG.E [R2], R0"]
-    assert binaries.accesses_before_the_wait(safe) == []
-    assert binaries.accesses_before_the_wait(["@P0 BRA 0x20", *safe[1:]]) == ["LDG.E R0, [R2]"]
+    load = "LDG.E R0, [R2]"
+    assert binaries.accesses_before_the_wait(["@P0 BRA 0x20", "ACQBULK", load]) == []
+    assert binaries.accesses_before_the_wait(["@P0 EXIT", load, "ACQBULK"]) == [load]
+    assert binaries.accesses_before_the_wait(["@P0 BRA 0x30", "NOP", "ACQBULK", load]) == [load]
