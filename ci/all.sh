@@ -3,19 +3,21 @@
 source "$(dirname "$0")/common.sh"
 export JITKV_CACHE_DIR=${JITKV_CACHE_DIR:-$TOOLCHAINS/cache} JITKV_TEST_TOOLCHAINS=required
 
+failed=()
 step() {
   local start=$SECONDS
   echo "== $*"
-  "$@"
+  "$@" || failed+=("$*")
   echo "== $* took $((SECONDS - start)) s"
 }
 
 step ci/lint.sh
 step ci/install-rocm.sh
-have_nvcc || step install_jitkv nvcc
+have_nvcc || install_jitkv nvcc
 step ci/package.sh
 step ci/real-model.sh
 step "$VENV/bin/python" -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 \
   --local-addr 127.0.0.1 examples/disaggregated.py
 step ci/test.sh -m slow
 step ci/test.sh
+((${#failed[@]} == 0)) || die "these steps failed:$(printf '\n  %s' "${failed[@]}")"

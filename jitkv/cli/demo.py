@@ -49,8 +49,9 @@ def _demonstrate(tokens: int, device: torch.device) -> int:
 
     calls = []
     for layer, (key, value) in enumerate(batches):
-        reference.write(key, value, *expected[:, layer].unbind(1), slots)
-        calls.append(functools.partial(write, key, value, *pool[:, layer].unbind(1), slots))
+        reference.write(key, value, expected[:, layer, 0], expected[:, layer, 1], slots)
+        key_cache, value_cache = pool[:, layer].unbind(1)
+        calls.append(functools.partial(write, key, value, key_cache, value_cache, slots))
     synchronize(device)
     start = time.perf_counter()
     calls[0]()

@@ -91,6 +91,7 @@ def _writes() -> Iterator[Check]:
 
 
 def _reads() -> Iterator[Check]:
+    arguments: tuple[Any, ...]
     lengths, starts = torch.tensor(_LENGTHS).int(), _starts(3, 0, 2, 1)
     slots = torch.zeros(8, dtype=torch.int64)
     yield Check("compute_slots", "", (_table(), starts, lengths, slots, PAGE_SIZE))
@@ -149,7 +150,14 @@ def _copies() -> Iterator[Check]:
 
 def _drop_in_writes() -> Iterator[Check]:
     def write_as(layout: str) -> Callable[..., None]:
-        return lambda *arguments: reference.write(*arguments[:5], layout)
+        return lambda k, v, keys, values, slots, _: reference.write(
+            k, v, keys, values, slots, layout
+        )
+
+    def write_slots_first(
+        slots: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor
+    ) -> None:
+        reference.write(k, v, keys, values, slots)
 
     def write_mla(latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, _: str) -> None:
         reference.write(latent, rotary, cache, None, slots, "BN(2D)")
@@ -157,12 +165,13 @@ def _drop_in_writes() -> Iterator[Check]:
     def write_quantized(*arguments: Any) -> None:
         rows = [tensor.view(-1, HEADS, WIDTH) for tensor in arguments[:2]]
         scales = [scale.view(PAGES, HEADS, -1).mT for scale in arguments[4:6]]
-        reference.write_quantized(*rows, *arguments[2:4], *scales, arguments[6], SHUFFLED_V)
+        core_arguments: list[Any] = [*rows, *arguments[2:4], *scales, arguments[6], SHUFFLED_V]
+        reference.write_quantized(*core_arguments)
 
     for op, layout in (("reshape_and_cache", X_PACKED), ("reshape_and_cache_flash", "BNHD")):
         yield Check(op, "", (*_rows(), *_caches(layout), _slots(), "auto"), write_as(layout))
     arguments: tuple[Any, ...] = (_slots(), *_rows(), *_caches())
-    yield Check("reshape_paged_cache", "", arguments, lambda s, *rest: reference.write(*rest, s))
+    yield Check("reshape_paged_cache", "", arguments, write_slots_first)
     latent, rotary = _random(len(_slots()), 576).split([512, 64], dim=1)
     arguments = (latent, rotary, _random(PAGES, PAGE_SIZE, 576), _slots(), "auto")
     yield Check("concat_and_cache_mla", "", arguments, write_mla)
