@@ -1,6 +1,6 @@
 """The calls that serving a model makes, on meta tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -82,7 +82,7 @@ class Engine:
         value: Tensor,
         caches: Sequence[Tensor | None],
         slots: Tensor,
-        scaled: dict[str, object],
+        scaled: Mapping[str, object],
     ) -> None:
         query = _meta(
             _REQUESTS, layer.query_heads or layer.heads, layer.head_size, dtype=self.dtype
