@@ -75,7 +75,7 @@ def launch_attention(
             "has_token_scales": constant(part.has_paged_scale or by_tile),
         }
 
-    vector = 8 if chosen and kernel == "decode" else 1
+    vector = 8 if chosen and kernel != "decode_plain" else 1
     params = {
         **batch,
         "tokens": call.at_run_time(tokens),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...build.target import Target
+from ..caches import LATENT_WIDTH, ROTARY_WIDTH
 from .problem import Cached, Problem
 
 _TILE_TOKENS = 16
@@ -28,7 +29,8 @@ class Tiling:
     stages: int
     occupancy: int  # blocks for each multiprocessor
     pass_cost: int  # what starting and finishing a pass costs, in tiles
-    least_chunk: int  # in tiles
+    least_chunk: int  # in grains
+    grain_bits: int = 0  # chunks are cut at multiples of 2^grain_bits tiles
     merge_threads: int = 256
     merge_parts: int = 2
     merge_loads: int = 5
@@ -39,6 +41,8 @@ def choose(problem: Problem, target: Target) -> tuple[str, Tiling]:
     slices = _slices(problem) if _suits_tensor_cores(problem) else None
     if slices is None:
         return "decode_plain", _plain(problem)
+    if target.arch == "sm_90" and _is_wide_latent(problem):
+        return "decode_wide", _wide(problem)
     return "decode", _tuned(problem, target, slices)
 
 
@@ -53,6 +57,20 @@ def _suits_tensor_cores(problem: Problem) -> bool:
         )
 
     return problem.query.dtype != torch.float32 and all(map(suits, problem.parts))
+
+
+def _is_wide_latent(problem: Problem) -> bool:
+    query = problem.query
+    token_stride, head_stride, dim_stride = query.strides
+    group = int(query.shape[1]) // problem.key.cache.heads
+    return (
+        problem.is_latent
+        and (problem.key.width, problem.tail.width) == (LATENT_WIDTH, ROTARY_WIDTH)
+        and problem.key.cache.dtype == query.dtype
+        and group * (2 if problem.query_starts else 1) > 32
+        and dim_stride == query.itemsize
+        and (query.address | token_stride | head_stride) & 15 == 0
+    )
 
 
 def _slices(problem: Problem) -> int | None:
@@ -80,6 +98,13 @@ def _plain(problem: Problem) -> Tiling:
     widest = max(problem.key.width + problem.tail.width, problem.value.width)
     rows, heads, queries, _ = _share_rows(problem, 1, 4 if widest <= 640 else 1)
     return Tiling(rows, heads, queries, 1, 4, 1, stages=1, occupancy=4, pass_cost=2, least_chunk=4)
+
+
+def _wide(problem: Problem) -> Tiling:
+    rows, heads, queries, _ = _share_rows(problem, 64, 64)
+    return Tiling(
+        rows, heads, queries, 1, 4, 2, 2, 1, 4, least_chunk=1, grain_bits=2, merge_parts=8
+    )
 
 
 def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:

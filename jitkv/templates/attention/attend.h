@@ -2,7 +2,6 @@
 #pragma once
 #include "attention/merge.h"
 #include "attention/softmax.h"
-#include "platform/resident.h"
 
 namespace jitkv {
 
@@ -113,19 +112,6 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
   sync_ways();
 }
 
-// Rows that belong to no request, as in a padded graph, read as an empty request does.
-JITKV_DEVICE void clear_unowned_rows(const Params& p) {
-  const int64_t first = lesser(greater<int64_t>(load_index(p.starts, 0), 0), p.tokens);
-  const int64_t owned = lesser(greater(load_index(p.starts, p.requests), first), p.tokens) - first;
-  for (int64_t i = blockIdx.x; i < p.tokens - owned; i += gridDim.x) {
-    const int token = i < first ? i : i + owned;
-    for (uint32_t quad = threadIdx.x; quad < Params::query_heads * kRowQuads; quad += kThreads) {
-      store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
-      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, -bits_float(kInfinityBits));
-    }
-  }
-}
-
 // A scale that holds for a whole head; `Tiles` applies the other kinds.
 template <class Side>
 JITKV_DEVICE float head_scale(const Side& side, const Role& role) {
@@ -166,16 +152,7 @@ JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, Blo
 }
 
 inline Status run(const Params& p, Context& context) {
-  int processors = 0;
-  Status status = prepare_resident<BlockMemory>(context, attend_chunks, processors);
-  if (status != Status::kOk) return status;
-  const Cut cut(p, greater<int64_t>(processors * p.tiling.occupancy / kChunkBlocks, 1));
-  const int blocks = cut.chunks * kChunkBlocks;
-  auto* const results = static_cast<BlockResults*>(context.workspace(blocks * sizeof(BlockResults)));
-  status = launch_resident<BlockMemory>(context, attend_chunks, blocks, kThreads, p, fault_sink(context),
-                                        results, cut);
-  if (status != Status::kOk || cut.chunks == 1) return status;
-  return launch(context, merge_pieces, blocks * kMergeParts, kMergeThreads, p, results);
+  return launch_and_merge<BlockMemory>(context, attend_chunks, p);
 }
 
 }  // namespace jitkv

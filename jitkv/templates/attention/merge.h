@@ -1,6 +1,7 @@
 // Where results go, and the kernel that joins the pieces of passes that chunks cut apart.
 #pragma once
 #include "attention/schedule.h"
+#include "platform/resident.h"
 
 namespace jitkv {
 
@@ -39,6 +40,19 @@ JITKV_DEVICE void store_output(const Params& p, int token, int head, int dim, Qu
 
 JITKV_DEVICE void store_lse(const Params& p, int token, int head, float base_2) {
   if (p.lse.address) at<float>(row_address(p.lse, token, head)) = base_2 * kLn2;
+}
+
+// Rows that belong to no request, as in a padded graph, read as an empty request does.
+JITKV_DEVICE void clear_unowned_rows(const Params& p) {
+  const int64_t first = lesser(greater<int64_t>(load_index(p.starts, 0), 0), p.tokens);
+  const int64_t owned = lesser(greater(load_index(p.starts, p.requests), first), p.tokens) - first;
+  for (int64_t i = blockIdx.x; i < p.tokens - owned; i += gridDim.x) {
+    const int token = i < first ? i : i + owned;
+    for (uint32_t quad = threadIdx.x; quad < Params::query_heads * kRowQuads; quad += kThreads) {
+      store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
+      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, -bits_float(kInfinityBits));
+    }
+  }
 }
 
 // A mean of quads, weighted by 2^lse.
@@ -124,6 +138,19 @@ JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
     }
     if (turns > 1) __syncthreads();
   }
+}
+
+template <class Memory>
+Status launch_and_merge(Context& context, void (*attend)(Params, FaultSink, BlockResults*, Cut), const Params& p) {
+  int processors = 0;
+  Status status = prepare_resident<Memory>(context, attend, processors);
+  if (status != Status::kOk) return status;
+  const Cut cut(p, greater<int64_t>(processors * p.tiling.occupancy / kChunkBlocks, 1));
+  const int blocks = cut.chunks * kChunkBlocks;
+  auto* const results = static_cast<BlockResults*>(context.workspace(blocks * sizeof(BlockResults)));
+  status = launch_resident<Memory>(context, attend, blocks, kThreads, p, fault_sink(context), results, cut);
+  if (status != Status::kOk || cut.chunks == 1) return status;
+  return launch(context, merge_pieces, blocks * kMergeParts, kMergeThreads, p, results);
 }
 
 }  // namespace jitkv

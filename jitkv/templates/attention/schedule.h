@@ -27,7 +27,7 @@ struct TileList {
 struct Cut {
   uint32_t chunks, reciprocal, least_size, pass_cost, grain_bits;
 
-  Cut(const Params& p, int64_t most_chunks) : grain_bits(0) {
+  Cut(const Params& p, int64_t most_chunks) : grain_bits(p.tiling.grain_bits) {
     const int64_t longest = p.longest / kTileTokens;
     const auto most_work = [&] { return p.tokens * ((longest >> grain_bits) + 1 + (p.tiling.pass_cost >> grain_bits)); };
     while (most_work() > INT32_MAX) ++grain_bits;

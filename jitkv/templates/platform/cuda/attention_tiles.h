@@ -2,21 +2,9 @@
 // cp.async, so waves never wait for each other's loads. Products are mma.m16n8k16.
 #pragma once
 #include "attention/fragments.h"
+#include "platform/async_copy.h"
 
 namespace jitkv {
-
-JITKV_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Without `exists` nothing is read, and the target becomes zeros.
-JITKV_DEVICE void copy_16_async(char* target, char* source, bool exists) {
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}"
-               ::"r"(shared_address(target)), "l"(source), "r"(uint32_t(exists)) : "memory");
-}
-
-JITKV_DEVICE void copy_4_async(float* target, char* source, bool exists) {
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, skip;}"
-               ::"r"(shared_address(target)), "l"(source), "r"(uint32_t(exists)) : "memory");
-}
 
 // c += a * b, where `first` and `second` hold a's rows 0-7 and 8-15.
 template <Format F>
@@ -214,13 +202,13 @@ class Tiles {
       }
       if (role_.lane == 0) stage.mask = tile.mask;
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
     filling_ = filling_ == kLookahead ? 0 : filling_ + 1;
   }
 
   // Waits for the oldest tile, which the calls below then read, and returns its mask.
   JITKV_DEVICE uint32_t await() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kLookahead) : "memory");
+    await_copies<kLookahead>();
     sync_wave();
     return oldest().mask;
   }

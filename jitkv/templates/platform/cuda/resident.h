@@ -11,7 +11,7 @@ namespace jitkv {
 
 template <class Memory>
 JITKV_DEVICE Memory& block_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return *reinterpret_cast<Memory*>(dynamic_shared);
 }
 
