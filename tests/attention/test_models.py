@@ -47,6 +47,8 @@ ON_A_GPU = {
     "mla, 128 heads": mla(128, dtype=FP16, page_size=1),
     "ragged mla, 20 heads": mla(20, page_size=16),
     "mla, 100 heads": mla(100),
+    "mla, 64 heads, e4m3": mla(64, cache=E4M3, scales=(TENSOR,)),
+    "ragged mla, 64 heads, 656 bytes": mla(64, cache=DS_MLA),
     "mla, e4m3": mla(32, cache=E4M3, scales=(TENSOR,)),
     "ragged mla, e4m3 by token": mla(16, cache=E4M3, scales=(TOKEN,)),
     "ragged mla, 656 bytes, fp16": mla(16, cache=DS_MLA, dtype=FP16),

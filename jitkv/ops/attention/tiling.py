@@ -30,6 +30,7 @@ class Tiling:
     occupancy: int  # blocks for each multiprocessor
     pass_cost: int  # what starting and finishing a pass costs, in tiles
     least_chunk: int  # in grains
+    shared_kib: int = 64  # the most that a block may have
     grain_bits: int = 0  # chunks are cut at multiples of 2^grain_bits tiles
     merge_threads: int = 256
     merge_parts: int = 2
@@ -66,7 +67,7 @@ def _is_wide_latent(problem: Problem) -> bool:
     return (
         problem.is_latent
         and (problem.key.width, problem.tail.width) == (LATENT_WIDTH, ROTARY_WIDTH)
-        and problem.key.cache.dtype == query.dtype
+        and not problem.key.has_paged_scale
         and group * (2 if problem.query_starts else 1) > 32
         and dim_stride == query.itemsize
         and (query.address | token_stride | head_stride) & 15 == 0
@@ -114,19 +115,25 @@ def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
         ways = 4 if slices == 1 else 1
         return Tiling(rows, heads, queries, 1, ways, slices, 2, 2, 2 * ways, least_chunk=4)
 
+    shared_kib = _SHARED_KIB.get(target.arch, _OTHER_SHARED_KIB)
     is_wide = problem.key.width + problem.tail.width > slices * 144
-    rows, heads, queries, all_units = _share_rows(problem, 8, 16 if is_wide else 32)
+    rows, heads, queries, all_units = _share_rows(
+        problem, 8, 16 if is_wide or shared_kib < 128 else 32
+    )
     stage_bytes = _stage_bytes(problem, slices)
-    budget = (_SHARED_KIB.get(target.arch, _OTHER_SHARED_KIB) - _MERGE_SHARED_KIB) * 1024
     result_bytes = heads * queries * (problem.value.width // slices + 4) * 4
     product_bytes = 2 * rows * _TILE_TOKENS * 4 if slices > 1 else 0
-    waves = 8
-    while waves * (max(2 * stage_bytes, result_bytes) + product_bytes) > budget:
-        waves //= 2
-    stages = min((budget // waves - product_bytes) // stage_bytes, 6)
-    units = math.gcd(all_units, waves // slices, 2)
-    ways = waves // slices // units
-    return Tiling(rows, heads, queries, units, ways, slices, stages, 1, ways, least_chunk=ways)
+    # With more rows the registers are full, and the merge kernel's blocks cannot come early.
+    spare_kib = _MERGE_SHARED_KIB if rows <= 16 else 4
+    budget = (shared_kib - spare_kib) * 1024
+    for waves in (8, 4):
+        units = math.gcd(all_units, waves // slices, 2)
+        query_bytes = units * rows * problem.key.width * 2 if rows == 32 else 0
+        ring_bytes = (budget - query_bytes) // waves - product_bytes
+        if ring_bytes >= max(2 * stage_bytes, result_bytes):
+            break
+    stages, ways = min(ring_bytes // stage_bytes, 6), waves // slices // units
+    return Tiling(rows, heads, queries, units, ways, slices, stages, 1, ways, ways, shared_kib)
 
 
 def _stage_bytes(problem: Problem, slices: int) -> int:

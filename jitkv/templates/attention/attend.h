@@ -10,6 +10,7 @@ struct BlockMemory {
     Tiles::Memory tiles;
     Quad result[kUsedRows][kSliceQuads + 1];  // padded, to spread rows over the banks
   } waves[kWaves];
+  Tiles::Common common;
   // Two sets, so that a wave may write the next tile's while others still read the last.
   float products[kSlices > 1 ? 2 : 1][kSlices > 1 ? kWaves : 1][kSlices > 1 ? kLaneRows : 1][kWaveSize][kLaneTokens];
   struct {
@@ -17,6 +18,8 @@ struct BlockMemory {
   } softmax[kWaves][kRows];
   ScanMemory scan;
 };
+
+static_assert(sizeof(BlockMemory) <= Tiling::shared_kib * 1024, "the tiling does not fit the chip");
 
 // The barrier of the waves that join their results.
 JITKV_DEVICE void sync_ways() {
@@ -112,12 +115,6 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
   sync_ways();
 }
 
-// A scale that holds for a whole head; `Tiles` applies the other kinds.
-template <class Side>
-JITKV_DEVICE float head_scale(const Side& side, const Role& role) {
-  return Side::has_token_scales ? 1.f : load_scale(side.scale, {}, role.unit.kv_head());
-}
-
 JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
   BlockMemory& memory = block_memory<BlockMemory>();
   const Role role;
@@ -130,7 +127,7 @@ JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, Blo
   const Chunk chunk = find_chunk(p, role, sink, cut, memory.scan);
   for_each_piece(p, cut, chunk, own.handover, [&](const Piece& piece, auto hand_over) {
     TileCursor cursor(p, role, sink, piece);
-    Tiles tiles(p, role, piece.pass, memory.waves[role.wave].tiles);
+    Tiles tiles(p, role, piece.pass, memory.waves[role.wave].tiles, memory.common);
 #pragma unroll 1
     for (int step = 0; step < Tiles::kLookahead; ++step) tiles.fetch(cursor, step);
     tiles.prepare_query();

@@ -14,12 +14,13 @@ class Tiles {
   struct Memory {
     float query[kRows][Key::width + Tail::width];
   };
+  struct Common {};
 
   JITKV_DEVICE int row(int j) const { return j; }
   JITKV_DEVICE int token(int) const { return role_.lane % kTileTokens; }
   JITKV_DEVICE int dim(int k) const { return k * kWaveSize + role_.lane; }
 
-  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory& memory)
+  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory& memory, Common&)
       : p_(p), role_(role), memory_(memory) {
     for (int row = 0; row < kRows; ++row) {
       for (int dim = role.lane; dim < Key::width + Tail::width; dim += kWaveSize) {

@@ -82,4 +82,10 @@ JITKV_DEVICE char* token_scale_address(const Side& side, Place place, const Role
   return scale_address(side.scale, place, head);
 }
 
+// A scale that holds for a whole head; the tile loops apply the other kinds.
+template <class Side>
+JITKV_DEVICE float head_scale(const Side& side, const Role& role) {
+  return Side::has_token_scales ? 1.f : load_scale(side.scale, {}, role.unit.kv_head());
+}
+
 }  // namespace jitkv

@@ -88,9 +88,9 @@ struct alignas(16) Panel {
   }
 
   // products[2n + j][i] += token (lane / 4 + 8i) . row (8n + 2 (lane % 4) + j)
-  template <int kFragments>
-  JITKV_DEVICE void multiply_keys(const QueryFragment<F, kWidth> (&query)[kFragments], uint32_t lane,
-                                  float (&products)[2 * kFragments][2]) {
+  // query(n, step) gives the right operand.
+  template <int kLaneRows, class GetQuery>
+  JITKV_DEVICE void multiply_keys(GetQuery query, uint32_t lane, float (&products)[kLaneRows][2]) {
     for_each_run<F, kWidth>(lane % 4, [&](int step, uint32_t dim, auto dims) {
       constexpr int kSteps = decltype(dims)::value / 4;
       using Run = AlignedWords<kSteps * kBytes<F>>;
@@ -104,10 +104,10 @@ struct alignas(16) Panel {
       for (int s = 0; s < kSteps; ++s) {
         const uint2 a = operand(first, s), b = operand(second, s);
         JITKV_UNROLL
-        for (int n = 0; n < kFragments; ++n) {
-          const uint32_t* const words = query[n].words + 2 * (step + s);
+        for (int n = 0; n < kLaneRows / 2; ++n) {
+          const uint2 words = query(n, step + s);
           multiply_add<kOperand<F>>(products[2 * n][0], products[2 * n + 1][0], products[2 * n][1],
-                                    products[2 * n + 1][1], a, b, words[0], words[1]);
+                                    products[2 * n + 1][1], a, b, words.x, words.y);
         }
       }
     });
@@ -155,6 +155,13 @@ class Tiles {
     } stages[Tiling::stages];
   };
 
+  // With 32 rows the registers cannot hold the query, so the ways share it here.
+  static constexpr bool kParksQuery = kRows == 32;
+  static constexpr int kKeySteps = kSliceKeys / 16;
+  struct Common {
+    uint2 query[kParksQuery ? kUnits * kSlices * kFragments * kKeySteps : 1][kWaveSize];
+  };
+
   JITKV_DEVICE int row(int j) const { return j / 2 * 8 + role_.lane % 4 * 2 + j % 2; }
   JITKV_DEVICE int token(int i) const { return role_.lane / 4 + 8 * i; }
   JITKV_DEVICE int dim(int k) const {
@@ -162,8 +169,8 @@ class Tiles {
     return k / 2 * 16 + within;
   }
 
-  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory& memory)
-      : p_(p), role_(role), memory_(memory) {
+  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory& memory, Common& common)
+      : p_(p), role_(role), memory_(memory), common_(common) {
     JITKV_UNROLL
     for (int n = 0; n < kFragments; ++n) {
       const int row = 8 * n + role.lane / 4;
@@ -181,7 +188,11 @@ class Tiles {
         factors_[j] = is_shifted<Key>() ? shuffle(factor, row(j) % 8 * 4) : 1.f;
         tail_factors_[j] = is_shifted<Tail>() ? shuffle(tail_factor, row(j) % 8 * 4) : 1.f;
       }
+      if (!kParksQuery || role_.way) continue;
+      JITKV_UNROLL
+      for (int step = 0; step < kKeySteps; ++step) parked(n, step) = operand(query_[n], step);
     }
+    if (kParksQuery && kWays > 1) __syncthreads();
   }
 
   JITKV_DEVICE void fetch(TileCursor& cursor, int step) {
@@ -215,8 +226,9 @@ class Tiles {
 
   JITKV_DEVICE void multiply_keys(float (&products)[kLaneRows][kLaneTokens]) {
     float body[kLaneRows][kLaneTokens] = {}, tail[kLaneRows][kLaneTokens] = {};
-    oldest().keys.multiply_keys(query_, role_.lane, body);
-    oldest().tail.multiply_keys(query_tail_, role_.lane, tail);
+    const auto query = [&](int n, int step) { return kParksQuery ? parked(n, step) : operand(query_[n], step); };
+    oldest().keys.multiply_keys(query, role_.lane, body);
+    oldest().tail.multiply_keys([&](int n, int step) { return operand(query_tail_[n], step); }, role_.lane, tail);
     JITKV_UNROLL
     for (int i = 0; i < kLaneTokens; ++i) {
       const float scale = Key::has_token_scales ? oldest().scales[0][token(i)] : 1.f;
@@ -259,12 +271,22 @@ class Tiles {
     return Side::width > 0 && kOperand<kFormatOf<Side>> != Query::format;
   }
 
+  template <class Fragment>
+  static JITKV_DEVICE uint2 operand(const Fragment& query, int step) {
+    return {query.words[2 * step], query.words[2 * step + 1]};
+  }
+
+  JITKV_DEVICE uint2& parked(int n, int step) {
+    return common_.query[(role_.peer(0) * kFragments + n) * kKeySteps + step][role_.lane];
+  }
+
   // The stage that the next fetch will refill.
   JITKV_DEVICE Memory::Stage& oldest() { return memory_.stages[filling_]; }
 
   const Params& p_;
   const Role& role_;
   Memory& memory_;
+  Common& common_;
   uint32_t filling_ = 0;
   QueryFragment<kFormatOf<Key>, kSliceKeys> query_[kFragments];
   QueryFragment<kFormatOf<Tail>, kSliceTail> query_tail_[kFragments];

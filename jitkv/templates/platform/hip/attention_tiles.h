@@ -68,13 +68,14 @@ class Tiles {
   static constexpr Format kValues = kFormatOf<Value>, kWeights = kOperand<kValues>;
 
   struct Memory {};
+  struct Common {};
 
   JITKV_DEVICE int row(int j) const { return 16 * j + role_.lane % 16; }
   JITKV_DEVICE int token(int i) const { return role_.lane / 16 * 4 + i; }
   // A lane loads kValueSteps adjacent dims of a token, and gives one to each step.
   JITKV_DEVICE int dim(int k) const { return token(k % 4) * kValueSteps + k / 4; }
 
-  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory&) : p_(p), role_(role) {
+  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory&, Common&) : p_(p), role_(role) {
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
       query_[j].load(p, role, pass, row(j), role.lane / 16, role.slice * kSliceKeys);
