@@ -12,7 +12,7 @@ struct BlockMemory {
   } waves[kWaves];
   Tiles::Common common;
   // Two sets, so that a wave may write the next tile's while others still read the last.
-  float products[kSlices > 1 ? 2 : 1][kSlices > 1 ? kWaves : 1][kSlices > 1 ? kLaneRows : 1][kWaveSize][kLaneTokens];
+  alignas(16) float products[kSlices > 1 ? 2 : 1][kSlices > 1 ? kWaves : 1][kSlices > 1 ? kLaneRows : 1][kWaveSize][kLaneTokens];
   struct {
     float base, total;
   } softmax[kWaves][kRows];

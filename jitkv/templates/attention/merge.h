@@ -24,18 +24,23 @@ struct BlockResults {
   Partial continued, begun;
 };
 
-JITKV_DEVICE void store_output(const Params& p, int token, int head, int dim, Quad quad) {
+// Stores the first `count` values, which only an odd width makes fewer than four.
+JITKV_DEVICE void store_quad(const Params& p, char* start, Quad quad, int count = 4) {
   using Out = decltype(Params::out);
-  const auto address = [&](int i) { return row_address(p.out, token, head, dim + i); };
+  const auto address = [&](int i) { return start + i * p.out.dim_stride; };
   const Floats<4> values = {{quad.x, quad.y, quad.z, quad.w}};
   if constexpr (Value::width % 4 == 0) {
     to_pack<Out::format>(values).template store<Out::access>(address);
   } else {
     JITKV_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (dim + i < Value::width) store_float<Out::format>(address(i), values[i]);
+      if (i < count) store_float<Out::format>(address(i), values[i]);
     }
   }
+}
+
+JITKV_DEVICE void store_output(const Params& p, int token, int head, int dim, Quad quad) {
+  store_quad(p, row_address(p.out, token, head, dim), quad, Value::width - dim);
 }
 
 JITKV_DEVICE void store_lse(const Params& p, int token, int head, float base_2) {

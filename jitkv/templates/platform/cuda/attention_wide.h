@@ -156,14 +156,21 @@ JITKV_DEVICE void store_sums(const Params& p, const Role& role, const Piece& pie
   // Neighbouring lanes trade pairs, so that each has four adjacent dims of one row.
   const bool is_odd = role.lane % 2;
   const int row = lane_row(role, is_odd);
-  const bool exists = role.unit.has(row, piece.pass);
-  JITKV_UNROLL
-  for (int i = 0; i < 128; i += 4) {
-    const float x = shuffle_xor(is_odd ? sums[i] : sums[i + 2], 1), y = shuffle_xor(is_odd ? sums[i + 1] : sums[i + 3], 1);
-    const Quad quad = is_odd ? Quad{x, y, sums[i + 2], sums[i + 3]} : Quad{sums[i], sums[i + 1], x, y};
-    const int column = role.slice * kSliceQuads + i / 2 + role.lane / 2 % 2;
-    if (exists && piece.is_whole) store_output(p, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * column, quad);
-    if (exists && !piece.is_whole) partial.quads[row * kRowQuads + column] = quad;
+  const int first = role.slice * kSliceQuads + role.lane / 2 % 2;
+  const auto for_each_quad = [&](auto store) {
+    JITKV_UNROLL
+    for (int i = 0; i < 128; i += 4) {
+      const float x = shuffle_xor(is_odd ? sums[i] : sums[i + 2], 1), y = shuffle_xor(is_odd ? sums[i + 1] : sums[i + 3], 1);
+      const Quad quad = is_odd ? Quad{x, y, sums[i + 2], sums[i + 3]} : Quad{sums[i], sums[i + 1], x, y};
+      if (role.unit.has(row, piece.pass)) store(i / 2, quad);
+    }
+  };
+  if (piece.is_whole) {
+    char* const start = row_address(p.out, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * first);
+    for_each_quad([&](int column, Quad quad) { store_quad(p, start + 4 * column * p.out.dim_stride, quad); });
+  } else {
+    Quad* const start = partial.quads + row * kRowQuads + first;
+    for_each_quad([&](int column, Quad quad) { start[column] = quad; });
   }
 }
 
