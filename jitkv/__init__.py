@@ -1,26 +1,31 @@
 """JIT-compiled KV-cache kernels for LLM serving. Importing registers `torch.ops.jitkv.*`."""
 
-from . import reference
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .build.errors import BuildError
-from .cache import (
-    AttentionLayer,
-    CacheStats,
-    LatentLayer,
-    LayerState,
-    LayerView,
-    OutOfPages,
-    PagedKVCache,
-    PoolStats,
-    RecurrentLayer,
-    Step,
-)
 from .ops.aliasing import unalias
 from .ops.attention import compute_slots, decode, decode_into, decode_mla, decode_mla_into
 from .ops.copies import batched_copy, copy_pages, pinned_empty
 from .ops.faults import check
 from .ops.gather import gather
 from .ops.writes import rotary_write, write, write_quantized
-from .prebuild import warm
+
+if TYPE_CHECKING:
+    from . import reference
+    from .cache import (
+        AttentionLayer,
+        CacheStats,
+        LatentLayer,
+        LayerState,
+        LayerView,
+        OutOfPages,
+        PagedKVCache,
+        PoolStats,
+        RecurrentLayer,
+        Step,
+    )
+    from .prebuild import warm
 
 __all__ = [
     "AttentionLayer",
@@ -51,3 +56,18 @@ __all__ = [
     "write",
     "write_quantized",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What registers no op is imported on first use, to keep `import jitkv` short."""
+    if name == "reference":
+        return importlib.import_module(".reference", __name__)
+    if name not in __all__:
+        raise AttributeError(f"module 'jitkv' has no attribute {name!r}")
+    module = importlib.import_module(".prebuild" if name == "warm" else ".cache", __name__)
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -116,9 +116,11 @@ class Geometry:
         size, dim = dtype.itemsize, self.dim
         if size == 1:
             return replace(self, dtype=dtype)
-        if dim.run(1) % size or self.alignment(along=dim) & (size - 1):
+        bits = self.alignment(along=dim)
+        if dim.run(1) % size or bits & (size - 1):
             expected = f"rows of adjacent bytes, aligned to {size}, to hold {dtype}"
-            raise LayoutError(expected, f"runs of {dim.run(1)} bytes at address {self.address}")
+            got = f"runs of {dim.run(1)} bytes, aligned to {bits & (0 - bits)}"
+            raise LayoutError(expected, got)
         if dim.inner > 1:
             dim = Axis.of((dim.size // dim.inner, dim.stride), (dim.inner // size, size))
         else:

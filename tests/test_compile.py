@@ -94,6 +94,47 @@ def test_activations_may_be_sliced_in_the_graph(real_backend):
     assert_compiles_in_place(real_backend, rotate_then_gather, calls, dynamic=True)
 
 
+def test_an_offset_that_is_a_product_of_dynamic_sizes(real_backend):
+    def read(pool, table, starts, out):
+        jitkv.gather(pool, None, table, starts, out[0], out[1], "B2NHD")
+
+    arguments = (
+        randn(64, 2, 16, 4, 8),
+        torch.tensor([[1]]),
+        torch.tensor([0, 3]),
+        marked(2, 3, 4, 8),
+    )
+    assert_compiles_in_place(real_backend, read, [arguments], dynamic=True)
+
+
+def rotate_a_view_of(make_query, hidden, slots, cos_sin, pool):
+    query, key = make_query(hidden), hidden[:5, :128].view(5, 2, 64)
+    jitkv.rotary_write(
+        query[:, 128:].view(5, 4, 64), key, key, pool, None, slots, slots, cos_sin, "B2NHD"
+    )
+    return query
+
+
+def test_a_view_of_an_intermediate():
+    arguments = (
+        torch.ones(5, 384).bfloat16(),
+        torch.arange(5),
+        randn(32, 64),
+        marked(8, 2, 16, 2, 64),
+    )
+    project = lambda hidden: hidden @ torch.eye(384, dtype=hidden.dtype)  # noqa: E731
+    got, expected = moved(arguments, "cpu"), moved(arguments, "cpu")
+    query = torch.compile(rotate_a_view_of, fullgraph=True)(project, *got)
+    assert torch.equal(query, rotate_a_view_of(project, *expected))
+    assert_same_storages(got, expected)
+
+
+def test_a_view_of_a_copy_that_the_compiler_would_drop_is_refused():
+    arguments = randn(10, 384), torch.arange(5), randn(32, 64), marked(8, 2, 16, 2, 64)
+    with pytest.raises(Exception, match=REFUSAL):
+        torch.compile(rotate_a_view_of, fullgraph=True)(lambda x: x[5:].clone(), *arguments)
+
+
 def test_a_sliced_activation_is_refused_once_it_has_an_offset():
     compiled = torch.compile(rotate_then_gather, backend="aot_eager", fullgraph=True)
     qkv, *others = rotary_arguments(5)
@@ -126,6 +167,11 @@ UNSAFE = {
         lambda p: [p[:, 0].clone()],
     ),
     "layer sliced inside": (lambda *a: write_layers(*a[:3], a[3][:, 1]), lambda p: [p]),
+    "layer of a copy": (lambda *a: write_layers(*a[:3], a[3].clone()[:, 1]), lambda p: [p]),
+    "dtype of a copy": (
+        lambda *a: write_layers(*a[:3], a[3].clone().view(torch.float16)),
+        lambda p: [p[:, 0]],
+    ),
     "K and V sliced outside": (write_both, lambda p: p[:, 1].unbind(1)),
     "layers sliced outside": (write_layers, lambda p: p.unbind(1)),
     "an alias read later": (write_then_read_an_alias, lambda p: [p[:, 1], p[:, 1, 0]]),

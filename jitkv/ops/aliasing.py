@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 # Written arguments that are no pool. They may be sliced in the graph, as Q is from a fused QKV.
 _ACTIVATIONS = {"query", "key_out", "value_out", "out", "lse", "slots", "positions"}
@@ -26,9 +27,8 @@ def unalias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def check_traceable(op: str, arguments: dict[str, Any], written: Sequence[str]) -> None:
-    tensors = [(name, tensor) for name in written for tensor in _tensors(arguments[name])]
-    modes = (getattr(t, "fake_mode", None) for value in arguments.values() for t in _tensors(value))
-    shape_env = getattr(next(modes, None), "shape_env", None)
+    modes = (getattr(t, "fake_mode", None) for t in tree_leaves(arguments))
+    shape_env = getattr(next(filter(None, modes), None), "shape_env", None)
     if shape_env is None:
         return  # meta tensors, with nothing being compiled
     inputs = [
@@ -38,36 +38,81 @@ def check_traceable(op: str, arguments: dict[str, Any], written: Sequence[str]) 
     ]
     # The compiler runs this again on the finished graph, which shows inputs that came later.
     written_inputs = vars(shape_env).setdefault(_WRITTEN_INPUTS, {})
+    tensors = [(name, t) for name in written for t in tree_leaves(arguments[name]) if t is not None]
     for index, (name, tensor) in enumerate(tensors):
-        if name not in _ACTIVATIONS:
-            for other_name, other in tensors[:index]:
-                if _storage(other) == _storage(tensor):
-                    _refuse(op, name, f"shares its storage with {other_name}")
-        owner = next((one for one in inputs if _storage(one.fake) == _storage(tensor)), None)
+        for other_name, other in tensors[:index]:
+            if name not in _ACTIVATIONS and _storage(other) == _storage(tensor):
+                _refuse(op, name, f"shares its storage with {other_name}")
+        owner = next((one.fake for one in inputs if _storage(one.fake) == _storage(tensor)), None)
         if owner is not None:
-            written_inputs[_storage(tensor)] = (op, name, owner.fake)
-            if owner.fake is not tensor:
-                _check_view_of_input(op, name, tensor, owner)
-        if tensor._base is not None and (owner is None or owner.fake is not tensor):
-            int(tensor.storage_offset())  # Inductor takes a symbolic offset for 0
+            written_inputs[_storage(tensor)] = (op, name, owner)
+        if owner is not tensor:
+            _check_view(op, name, tensor, owner, inputs)
     for one in inputs:
         writer = written_inputs.get(_storage(one.fake))
         if writer is not None and writer[2] is not one.fake:
             _refuse(*writer[:2], "shares its storage with another input of the graph")
 
 
-def _check_view_of_input(op: str, name: str, view: torch.Tensor, owner: Any) -> None:
-    if name not in _ACTIVATIONS or view.dtype != owner.fake.dtype:
+def _check_view(
+    op: str, name: str, view: torch.Tensor, owner: torch.Tensor | None, inputs: list[Any]
+) -> None:
+    """`owner` is the graph's input that holds the view's storage, if there is one."""
+    from torch._dynamo.utils import get_current_node
+
+    node = get_current_node()
+    bases = _possible_bases(node, view) if node else [] if owner is None else [owner]
+    if bases and (name not in _ACTIVATIONS or any(base.dtype != view.dtype for base in bases)):
         _refuse(op, name, "is a view made inside the graph, or shares its storage with an input")
-    if int(owner.fake.storage_offset()) != 0:
-        _refuse(op, name, "is a view of an input that itself has a storage offset")
-    # The graph would otherwise be reused for an input with an offset.
+    if any(base.storage_offset() != 0 for base in bases):
+        _refuse(op, name, "is a view of a tensor, or of a copy of one, that has a storage offset")
+    for one in inputs:
+        if node and any(one.fake is base for base in bases):
+            _guard_storage_offset(one.source)
+    # Inductor takes a symbolic offset for 0, so each of its symbols is fixed.
+    offset = view.storage_offset()
+    if (bases or view._base is not None) and isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+def _possible_bases(call: Any, view: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor that `view` was cut from in the graph, if any, and all that may take its place.
+
+    Inductor drops a step such as `clone` whose result is laid out like its argument.
+    """
+
+    def value(node: Any) -> Any:
+        return node.meta.get("example_value")
+
+    def shares(node: Any) -> bool:
+        leaves = tree_leaves(value(node))
+        return any(isinstance(t, torch.Tensor) and _storage(t) == _storage(view) for t in leaves)
+
+    def form(node: Any) -> object:
+        t = value(node)
+        return isinstance(t, torch.Tensor) and (t.dtype, str(t.shape), str(t.stride()))
+
+    origin = call
+    while earlier := next(filter(shares, origin.all_input_nodes), None):
+        origin = earlier
+    if value(origin) is view:
+        return []
+    nodes = [origin]
+    for node in nodes:
+        alike = (one for one in node.all_input_nodes if form(one) and form(one) == form(node))
+        nodes += [one for one in alike if one not in nodes]
+    leaves = (t for node in nodes for t in tree_leaves(value(node)) if isinstance(t, torch.Tensor))
+    return [t for t in leaves if len(nodes) > 1 or _storage(t) == _storage(view)]
+
+
+def _guard_storage_offset(source: Any) -> None:
+    """The graph would otherwise be reused for an input with another offset."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import TensorProperty, TensorPropertySource
 
-    if torch._guards.TracingContext.try_get() is not None:
-        offset = TensorPropertySource(owner.source, TensorProperty.STORAGE_OFFSET)
-        install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
+    offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
+    install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def _refuse(op: str, name: str, reason: str) -> NoReturn:
@@ -76,11 +121,6 @@ def _refuse(op: str, name: str, reason: str) -> NoReturn:
         "separate tensors; or one pool once, with `layer` and `cache_dtype`; or views wrapped "
         "once, outside the graph, in jitkv.unalias"
     )
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, torch.Tensor)]
 
 
 def _storage(tensor: torch.Tensor) -> int:

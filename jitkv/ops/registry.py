@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..build import dispatcher, target
 from ..build.program import Opcode
@@ -76,6 +77,13 @@ class Op:
 
     def on_fake(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self.bind(args, kwargs)
+        tensors = [(name, t) for name, value in arguments.items() for t in tree_leaves(value)]
+        for name, tensor in tensors:
+            # One meta tensor brings a real call here, where nothing would be written.
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                on_meta = next(other for other, t in tensors if getattr(t, "is_meta", False))
+                expected = f"expected {name}'s device {tensor.device}"
+                raise ValueError(f"jitkv.{self.name}: {on_meta}: {expected}, got meta")
         written = [p.name for p in self.schema.arguments if p.alias_info and p.alias_info.is_write]
         aliasing.check_traceable(self.name, arguments, written)
         return self.fake(*arguments.values()) if self.fake else None

@@ -7,7 +7,7 @@ import torch
 
 from ..build.params import Params, Pointer
 from ..build.program import Int
-from ..formats import LARGEST
+from ..formats import LARGEST, TILED_ROWS
 from ..layout import Geometry
 from .call import Call
 from .operand import Operand
@@ -49,8 +49,10 @@ def resolve_scale(call: Call, given: Operand | None, cache: Geometry | None, lay
     if given is None:
         return Scale()
     if cache is None or cache.dtype not in LARGEST or cache.has_tile_scales:
-        held = "no such cache" if cache is None else f"a {cache.dtype} cache that takes no scale"
-        raise call.error(given.name, f"None for {held}", given.describe())
+        held = "none" if cache is None else TILED_ROWS if cache.has_tile_scales else cache.dtype
+        raise call.error(
+            given.name, "an 8-bit cache to scale, or None", f"a scale for a cache of {held}"
+        )
     check_dtype(call, given, (torch.float32,))
     scale = given
     if scale.ndim == 4 and _is_paged(scale.shape[1:], cache):

@@ -116,8 +116,8 @@ def resolve_sides(
     if value is None and values is not None:
         raise call.error(value_name, f"a tensor for the V of layout {layout!r}", None)
     if value is not None and values is None:
-        expected = f"None, as layout {layout!r} with these caches has no room for V"
-        raise call.error(value.name, expected, value.describe())
+        expected = f"a tensor for {value.name}, as layout {layout!r} leaves no room in key_cache"
+        raise call.error("value_cache", expected, None)
     sides = [_side(call, key, keys, key_scale, layer)]
     if value is not None and values is not None:
         sides.append(_side(call, value, values, value_scale, layer))

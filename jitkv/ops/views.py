@@ -36,6 +36,12 @@ def check_writable(call: Call, operand: Operand) -> None:
         inner_stride, inner_end = stride or 1, stride * size
 
 
+def check_apart(call: Call, name: str, key_address: Int, value_address: Int) -> None:
+    """Refuses one tensor passed for both K and V. Meta tensors all lie at address 0."""
+    if call.device.type != "meta" and key_address == value_address:
+        raise call.error(name, "other memory than K's", "the same address")
+
+
 def as_rows(call: Call, operand: Operand, heads: int, width: int) -> Operand:
     """The operand as [tokens, heads, width]. With one head it may come as [tokens, width]."""
     rows = operand.unsqueeze(1) if operand.ndim == 2 and heads == 1 else operand

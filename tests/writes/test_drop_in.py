@@ -54,7 +54,9 @@ def test_reshape_and_cache(addressing_backend, flag, mode):
 def test_reshape_and_cache_flash(backend, mode):
     caches = layer_of_pool(2, 16, 128, dtype=torch.uint8).transpose(1, 2).split(64, -1)
     inputs, slots, scales = randn(2, 9, 2, 64), mixed_slots(8, 16, 9), torch.rand(2, 2)
-    got = called(backend, "reshape_and_cache_flash", *inputs, *caches, slots, mode, *scales)
+    got = called(
+        backend, "reshape_and_cache_flash", *inputs, *caches, slots, mode, *scales[..., None]
+    )
     held = "float8_e5m2" if mode == "fp8_e5m2" else owners_fp8(backend)
     reference.write(*inputs, *caches, slots, "BNHD", 0, held, *scales)
     assert_same_storages(got[2:4], caches)

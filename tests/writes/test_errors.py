@@ -43,7 +43,7 @@ BAD = [
     ("write", {"key": randn(5, 2, 64).double()}, "key: expected float32 or .*got torch.float64"),
     ("write", {"key": randn(5, 2, 64, dtype=FP8)}, "key: expected float32"),
     ("write", {"value": None}, "value: expected a tensor"),
-    ("write", {"value_cache": None}, "value: expected None"),
+    ("write", {"value_cache": None}, "value_cache: expected a tensor for value"),
     ("write", {"slots": torch.arange(5.0)}, "slots: expected int32 or int64"),
     ("write", {"slots": torch.arange(4).view(2, 2)}, "slots: expected one axis"),
     ("write", {"layout": "BNXD"}, "layout: expected the axes.*'BNXD'"),
@@ -102,6 +102,16 @@ BAD = [
     ("rotary_write", {"key_norm": randn(2, 64)}, r"key_norm: expected shape \[64\]"),
     ("gather", {"starts": torch.tensor([0])}, r"starts: expected shape \[2\]"),
     ("gather", {"value_out": marked(4, 2, 64)}, "value_out: expected key_out's 5 rows"),
+    (
+        "write_quantized",
+        dict.fromkeys(["key_scale", "value_scale"], torch.ones(8, 1, 2)),
+        "value_scale: .*other memory",
+    ),
+    (
+        "gather",
+        dict.fromkeys(["key_out", "value_out"], marked(5, 2, 64)),
+        "value_out: .*other memory",
+    ),
     ("gather", {"page_scale": 0}, "page_scale: expected a number from 1"),
 ]
 
@@ -114,6 +124,20 @@ def test_bad_arguments(real_backend, op, changes, words):
     with pytest.raises(ValueError, match=f"jitkv.{op}: {words}"):
         getattr(jitkv, op)(**arguments)
     assert_same_storages(arguments, before)
+
+
+def test_one_meta_tensor_does_not_skip_the_write():
+    with pytest.raises(ValueError, match="slots: expected key's device cpu, got meta"):
+        jitkv.write(**good("write") | {"slots": torch.arange(5, device="meta")})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mode"), [(torch.uint8, "auto"), (torch.int8, "fp8"), (FP8, "nvfp4")]
+)
+def test_a_drop_in_mode_that_does_not_fit_the_cache(dtype, mode):
+    key, caches = randn(5, 2, 64), marked(2, 8, 16, 2, 64, dtype=dtype)
+    with pytest.raises(ValueError, match=f"kv_cache_dtype: expected .* got '{mode}'"):
+        torch.ops.jitkv.reshape_and_cache_flash(key, key, *caches, torch.arange(5), mode)
 
 
 def test_mixed_devices(gpu):

@@ -20,6 +20,12 @@ _COMPUTED_SCALES = (
     "bool asm_layout=False"
 )
 _UNSCALED = ("auto", "float16", "bfloat16")
+_FP8_NAMES: dict[torch.dtype, tuple[str, ...]] = {
+    torch.uint8: ("fp8", "fp8_e4m3", "fp8_e5m2"),
+    torch.float8_e4m3fn: ("fp8", "fp8_e4m3"),
+    torch.float8_e4m3fnuz: ("fp8", "fp8_e4m3"),
+    torch.float8_e5m2: ("fp8_e5m2",),
+}
 
 
 @op(
@@ -58,7 +64,7 @@ def plan_reshape_and_cache_flash(
     value_scale: Operand | None,
 ) -> None:
     held = _held_dtype(call, key_cache, kv_cache_dtype)
-    scales = (key_scale, value_scale) if held else (None, None)
+    scales = (_flat(key_scale), _flat(value_scale)) if held else (None, None)
     plan_write(call, key, value, key_cache, value_cache, slots, "BNHD", 0, held, *scales)
 
 
@@ -191,17 +197,25 @@ def _packed(
 
 def _held_dtype(call: Call, cache: Operand, kv_cache_dtype: str) -> str | None:
     """The cache_dtype that the owners' string means, or None where it means no scales."""
+    fitting = _FP8_NAMES.get(cache.dtype, ())
+    if cache.dtype != torch.uint8:
+        fitting += _UNSCALED
+    if kv_cache_dtype not in fitting:
+        expected = f"{' or '.join(fitting)} for a {cache.dtype} cache"
+        raise call.error("kv_cache_dtype", expected, repr(kv_cache_dtype))
     if kv_cache_dtype in _UNSCALED:
         return None
+    if cache.dtype != torch.uint8:
+        return dtype_name(cache.dtype)
     if kv_cache_dtype == "fp8_e5m2":
         return "float8_e5m2"
-    if kv_cache_dtype not in ("fp8", "fp8_e4m3"):
-        names = ", ".join([*_UNSCALED, "fp8", "fp8_e4m3", "fp8_e5m2"])
-        raise call.error("kv_cache_dtype", f"one of {names}", repr(kv_cache_dtype))
-    if cache.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
-        return dtype_name(cache.dtype)
     call.run_on(cache.device)
     return "float8_e4m3fnuz" if call.target.arch == "gfx942" else "float8_e4m3fn"
+
+
+def _flat(scale: Operand | None) -> Operand | None:
+    """vLLM counts a scale's elements, whatever its shape."""
+    return scale and scale.permute(*(axis for axis, size in enumerate(scale.shape) if size != 1))
 
 
 def _own_dtype(call: Call, cache: Operand) -> str | None:

@@ -12,6 +12,7 @@ from ..operand import Operand
 from ..registry import CACHE, op
 from ..scales import ScaleKind
 from ..sides import MAX_HEAD_IN_REGISTERS, Scaling, Side, both_params, resolve_sides, token_lanes
+from ..views import check_apart
 from .slots import check_targets, slot_params, written_slots
 from .write import launch_write
 
@@ -80,6 +81,8 @@ def plan_write_quantized(
     listed = slot_params(call, slots, pad_slot, sides)
     scales = zip(sides, (key_scale, value_scale), ("key_scale", "value_scale"), strict=False)
     sides = [_computing(call, side, scale, name, scale_max) for side, scale, name in scales]
+    if len(sides) == 2 and sides[0].cache.pages:
+        check_apart(call, "value_scale", sides[0].scale.address, sides[1].scale.address)
     if batch is not None:
         sides = [
             replace(side, scaling=Scaling.PER_PAGE, batch_gap=gap)

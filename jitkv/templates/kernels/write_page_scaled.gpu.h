@@ -26,19 +26,22 @@ JITKV_DEVICE uint32_t run_length(const Params& p, int64_t begin, int64_t page, i
   return p.page_size;
 }
 
-// The vectors of `tokens` rows, numbered so that neighbours lie side by side in the cache.
+// The vectors of `tokens` rows, numbered so that neighbours lie side by side in the cache: along
+// the row, or across a group of up to 16 tokens. The last group may have places with no token.
 template <class Side>
 struct Vectors {
-  uint32_t tokens, per_row;
+  uint32_t tokens, per_row, group_bits;
   JITKV_DEVICE Vectors(const Side& side, uint32_t tokens)
-      : tokens(tokens), per_row(side.width / Side::vector) {}
-  JITKV_DEVICE uint32_t count() const { return tokens * per_row; }
+      : tokens(tokens),
+        per_row(side.width / Side::vector),
+        group_bits(Params::tokens_are_inner * ((tokens > 1) + (tokens > 2) + (tokens > 4) + (tokens > 8))) {}
+  JITKV_DEVICE uint32_t count() const { return ((tokens + group_mask()) & ~group_mask()) * per_row; }
+  JITKV_DEVICE bool exists(uint32_t i) const { return token(i) < tokens; }
   JITKV_DEVICE uint32_t token(uint32_t i) const {
-    return Params::tokens_are_inner ? i % tokens : i / per_row;
+    return (i >> group_bits) / per_row << group_bits | (i & group_mask());
   }
-  JITKV_DEVICE uint32_t dim(uint32_t i) const {
-    return (Params::tokens_are_inner ? i / tokens : i % per_row) * Side::vector;
-  }
+  JITKV_DEVICE uint32_t dim(uint32_t i) const { return (i >> group_bits) % per_row * Side::vector; }
+  JITKV_DEVICE uint32_t group_mask() const { return (1 << group_bits) - 1; }
 };
 
 template <class Side>
@@ -47,6 +50,7 @@ JITKV_DEVICE void requantize(const Side& side, Place end, uint32_t head, int lan
   constexpr Format kFormat = decltype(Side::cache)::format;
   const Vectors<Side> earlier(side, end.token);
   for (uint32_t i = lane; i < earlier.count(); i += kWaveSize) {
+    if (!earlier.exists(i)) continue;
     const Place place{end.page, earlier.token(i)};
     const auto old = to_floats(load_cached<Side::vector>(side.cache, place, head, earlier.dim(i)));
     store_cached(side.cache, place, head, earlier.dim(i),
@@ -68,7 +72,7 @@ JITKV_DEVICE void write_run(const Params& p, const Side& side, int64_t begin, ui
       const uint32_t i = base + k * kWaveSize + lane;
       const int64_t token = begin + fresh.token(i);
       packs[k] = {};
-      if (i < fresh.count()) {
+      if (fresh.exists(i)) {
         packs[k] = load_row<Side::vector>(rows_holding(side, token), token, head, fresh.dim(i));
       }
     }
@@ -98,7 +102,7 @@ JITKV_DEVICE void write_run(const Params& p, const Side& side, int64_t begin, ui
     JITKV_UNROLL
     for (int k = 0; k < kLoadsInFlight; ++k) {
       const uint32_t i = base + k * kWaveSize + lane;
-      if (i >= fresh.count()) continue;
+      if (!fresh.exists(i)) continue;
       const uint32_t offset = load_index(p.slots, begin + fresh.token(i)) - first.page * p.page_size;
       store_cached(side.cache, {first.page, offset}, head, fresh.dim(i), to_cache<Side>(packs[k], scale));
     }
