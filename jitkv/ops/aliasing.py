@@ -51,7 +51,7 @@ def check_traceable(op: str, arguments: dict[str, Any], written: Sequence[str]) 
     for one in inputs:
         writer = written_inputs.get(_storage(one.fake))
         if writer is not None and writer[2] is not one.fake:
-            _refuse(*writer[:2], "shares its storage with another input of the graph")
+            _refuse(writer[0], writer[1], "shares its storage with another input of the graph")
 
 
 def _check_view(

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,7 +63,7 @@ class Side:
         }
 
 
-def both_params(sides: list[Params]) -> Params:
+def both_params(sides: Sequence[Params]) -> Params:
     """An absent V repeats K's members, so that the kernel's types exist."""
     return {"key": sides[0], "value": sides[1] if sides[1:] else {**sides[0], "present": False}}
 

@@ -33,25 +33,33 @@ JITKV_DEVICE float sum_over_lanes(float x) {
   return x;
 }
 
-// Launches kernel(params, sink, first_token) with `threads_per_token` threads for each token, in
-// pieces whose thread indices fit 32 bits, which is also some chips' limit on a grid. A piece is whole
-// groups of `group` tokens, and the last block is padded: the kernel must expect tokens past the end.
-template <class Params>
-Status launch_over_tokens(Context& context, void (*kernel)(Params, FaultSink, int64_t),
-                          const Params& params, int64_t tokens, int64_t threads_per_token,
-                          int block_threads, int64_t group = 1) {
+// Calls launch_piece(first_token, tokens, blocks) for pieces whose thread indices fit 32 bits, which
+// is also some chips' limit on a grid. A piece is whole groups of `group` tokens, and the last block
+// is padded: the kernel must expect tokens past the end.
+template <class LaunchPiece>
+Status for_each_piece(int64_t tokens, int64_t threads_per_token, int block_threads, int64_t group,
+                      LaunchPiece launch_piece) {
   constexpr int64_t kPieceThreads = int64_t(1) << 30;
   // A piece ends on a block's edge, so that no padding thread reaches the next piece's tokens.
   const int64_t unit = group * block_threads;
   const int64_t piece = greater(kPieceThreads / (threads_per_token * unit), 1) * unit;
-  const FaultSink sink = fault_sink(context);
   for (int64_t first = 0; first < tokens; first += piece) {
-    const int64_t count = ceil_div(lesser(piece, tokens - first), group) * group;
-    const int64_t blocks = ceil_div(count * threads_per_token, block_threads);
-    const Status status = launch(context, kernel, blocks, block_threads, params, sink, first);
-    if (status != Status::kOk) return status;
+    const int64_t count = lesser(piece, tokens - first);
+    const int64_t blocks = ceil_div(ceil_div(count, group) * group * threads_per_token, block_threads);
+    if (Status status = launch_piece(first, count, blocks); status != Status::kOk) return status;
   }
   return Status::kOk;
+}
+
+// Launches kernel(params, sink, first_token) for each piece.
+template <class Params>
+Status launch_over_tokens(Context& context, void (*kernel)(Params, FaultSink, int64_t),
+                          const Params& params, int64_t tokens, int64_t threads_per_token,
+                          int block_threads, int64_t group = 1) {
+  return for_each_piece(tokens, threads_per_token, block_threads, group,
+                        [&](int64_t first, int64_t, int64_t blocks) {
+    return launch(context, kernel, blocks, block_threads, params, fault_sink(context), first);
+  });
 }
 
 }  // namespace jitkv

@@ -5,7 +5,7 @@ namespace jitkv {
 
 JITKV_PARAMS;
 
-constexpr int kBlockThreads = 256, kTokenLanes = Params::token_lanes;
+constexpr int kBlockThreads = 256, kEarlyBlocks = 256, kTokenLanes = Params::token_lanes;
 
 // Over the kLanes threads that share a row, kTokenLanes apart. They may lie in several waves.
 template <class Side>
@@ -29,16 +29,19 @@ struct SideWriter {
   RowPack<Side> packs[kSteps];
   float scale = 1.f;
 
-  static JITKV_DEVICE uintptr_t source(const Params& p, const Side& side, RowThread me, int64_t token) {
-    return uintptr_t(row_address(side.rows, token, me.head, me.dim(p, 0, kVector)));
+  // Where the thread's first vector lies, or else the row's.
+  static JITKV_DEVICE char* source(const Params& p, const Side& side, RowThread me, uint32_t token) {
+    const uint32_t dim = me.dim(p, 0, kVector);
+    return row_address(side.rows, token, me.head, dim < side.width ? dim : 0);
   }
 
-  JITKV_DEVICE void load(const Params& p, const Side& side, RowThread me, int64_t token) {
+  JITKV_DEVICE void load(const Params& p, const Side& side, RowThread me, uint32_t token) {
     if constexpr (Side::present) {
       JITKV_UNROLL
       for (int step = 0; step < kSteps; ++step) {
+        // A thread with no vector reads the row's first, which needs no branch and changes no maximum.
         const uint32_t dim = me.dim(p, step, kVector);
-        if (dim < side.width) packs[step] = load_row<kVector>(side.rows, token, me.head, dim);
+        packs[step] = load_row<kVector>(side.rows, token, me.head, dim < side.width ? dim : 0);
       }
       // A scale that does not depend on the slot need not wait for it.
       if (Side::scaling == Scaling::kGiven && side.scale.kind < kPageScale) {
@@ -94,22 +97,26 @@ struct SideWriter {
   }
 };
 
-JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink, int64_t first_token) {
-  const RowThread me = row_thread(p, first_token);
+JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
+  const RowThread me = row_thread(p, 0);
   // Threads past the end read the last token, so that whole waves reach the shuffles.
-  const int64_t token = lesser(me.token, p.tokens - 1);
+  const uint32_t token = lesser<uint32_t>(me.token, p.tokens - 1);
   SideWriter<Params::KeyParams> key;
   SideWriter<Params::ValueParams> value;
 
-  // 1. Issue every load before the slot is known. A small launch is bound by the next one's start,
-  // and releases it first; a large one would only lose multiprocessors to it.
-  wait_for_previous_kernel(uintptr_t(p.slots.address + token * p.slots.stride) |
-                           key.source(p, p.key, me, token) | value.source(p, p.value, me, token));
-  if (blockDim.x < kBlockThreads) release_next_kernel();
+  // 1. Issue every load before the slot is known. The first blocks may start while the previous
+  // kernel still runs, and spend the wait on their addresses and on cold inputs.
+  char* const inputs[] = {p.slots.address + token * p.slots.stride, key.source(p, p.key, me, token),
+                          value.source(p, p.value, me, token)};
+  if (blockIdx.x < kEarlyBlocks) {
+    for (char* input : inputs) prefetch(input);
+  }
+  wait_for_previous_kernel(uintptr_t(inputs[0]) | uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
+  release_next_kernel();
   const int64_t slot = load_index(p.slots, token);
   key.load(p, p.key, me, token);
   value.load(p, p.value, me, token);
-  release_next_kernel();
+  release_next_kernel();  // again, only because no load sinks past it to behind the slot's test
 
   // 2. Scales.
   key.compute_scale(p.key);
@@ -126,9 +133,19 @@ JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink, int64_t 
 
 inline Status run(const Params& p, Context& context) {
   const int64_t threads_per_token = p.heads * p.lanes;
-  const int whole_rows = greater<int>(p.key.scale_lanes * kTokenLanes, kWaveSize);
-  const int block = spread_block(p.tokens * threads_per_token, kBlockThreads, whole_rows);
-  return launch_over_tokens(context, write_kernel, p, p.tokens, threads_per_token, block, kTokenLanes);
+  // Narrow stores are bound by each multiprocessor, so they are spread as far as they go.
+  const int smallest = kTokenLanes > 1 ? greater<int>(p.key.scale_lanes * kTokenLanes, kWaveSize) : 128;
+  const int block = spread_block(p.tokens * threads_per_token, kBlockThreads, smallest);
+  // Each piece is a call of its own, so that the kernel counts tokens in 32 bits.
+  return for_each_piece(p.tokens, threads_per_token, block, kTokenLanes,
+                        [&](int64_t first, int64_t tokens, int64_t blocks) {
+    Params piece = p;
+    piece.tokens = tokens;
+    piece.slots.address += first * p.slots.stride;
+    piece.key.rows.address += first * p.key.rows.token_stride;
+    piece.value.rows.address += first * p.value.rows.token_stride;
+    return launch(context, write_kernel, blocks, block, piece, fault_sink(context));
+  });
 }
 
 }  // namespace jitkv

@@ -37,6 +37,13 @@ JITKV_DEVICE void wait_for_previous_kernel(uintptr_t address) {
 #endif
 }
 
+// Safe before the wait: it returns nothing, and the L2 cache is where all writes meet.
+JITKV_DEVICE void prefetch(char* address) {
+#if JITKV_SM >= 90
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 JITKV_DEVICE void release_next_kernel() {
 #if JITKV_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -27,6 +27,7 @@ JITKV_DEVICE void sync_wave() {
 
 // There is no dependent launch: a kernel starts when the one before it has ended.
 JITKV_DEVICE void wait_for_previous_kernel(uintptr_t = 0) {}
+JITKV_DEVICE void prefetch(char*) {}
 JITKV_DEVICE void release_next_kernel() {}
 
 template <>
