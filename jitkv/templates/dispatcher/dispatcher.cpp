@@ -18,6 +18,25 @@ using Plans = std::vector<std::shared_ptr<const Plan>>;
 // Where the planner running on this thread leaves its plan.
 thread_local std::shared_ptr<Plan>* awaited_plan = nullptr;
 
+std::vector<size_t> written_arguments(const c10::FunctionSchema& schema) {
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < schema.arguments().size(); ++index) {
+    const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
+    if (alias && alias->isWrite()) indices.push_back(index);
+  }
+  return indices;
+}
+
+// As after any in-place op, autograd then refuses a backward pass that saved the old values.
+void note_change(const c10::IValue& argument) {
+  if (argument.isList()) {
+    for (const c10::IValue& item : argument.toListRef()) note_change(item);
+  } else if (argument.isTensor()) {
+    c10::TensorImpl* tensor = argument.unsafeToTensorImpl();
+    if (argument.toTensor().defined() && !tensor->is_inference()) tensor->bump_version();
+  }
+}
+
 class Op {
  public:
   explicit Op(std::string name) : name_(name), id_(fault_log.add_op(name)) {}
@@ -45,12 +64,14 @@ class Op {
     if (!plan) {
       fresh = ask_planner(handle, arguments);
       fresh->signature.assign(signature.begin(), signature.end());
+      fresh->written = written_arguments(handle.schema());
       TORCH_CHECK_VALUE(fresh->evaluate(arguments, registers, output), "jitkv.", name_,
                         ": a size, stride or integer argument overflows 64 bits");
       if (!fresh->debug) remember(fresh);
       plan = fresh.get();
     }
     run(*plan, arguments, registers);
+    for (size_t index : plan->written) note_change(arguments[index]);
     torch::jit::drop(stack, count);
     if (output.defined()) stack.emplace_back(std::move(output));
   }

@@ -78,6 +78,7 @@ struct Plan {
   c10::Device device{c10::kCPU};
   bool debug, dependent_launch;
   std::vector<Launch> launches;
+  std::vector<size_t> written;  // the arguments that the op changes
 
   // The words are those of submit() in build/dispatcher.py.
   explicit Plan(const int64_t* words) {
