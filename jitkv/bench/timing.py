@@ -88,7 +88,8 @@ def _eager(calls: Sequence[Call], device: torch.device) -> float:
     if estimate > _WALL_BUDGET_US:
         return estimate / len(calls)
     rounds = 5 if estimate * 5 < _WALL_BUDGET_US else 3
-    repeats = max(1, int(_WALL_BUDGET_US / rounds / estimate))
+    # Several calls at a time, so that the host prepares one while the device runs another.
+    repeats = max(3 if device.type == "cuda" else 1, int(_WALL_BUDGET_US / rounds / estimate))
     return statistics.median(_wall_us(calls, device, repeats) for _ in range(rounds))
 
 

@@ -16,8 +16,7 @@ KIB, MIB = 1 << 10, 1 << 20
 MEMCPY = "one memcpy"
 ROUTES = {"D2D": (False, False), "H2D": (True, False), "D2H": (False, True)}
 _SGLANG_ROW_BYTES = 2 * KIB
-_LINK_BLOCKS = 4
-_PRODUCTS, _OFFLOADS = 8, 8
+_LINK_BLOCKS = 2
 _LAYOUTS = {"NHD": ["BNHD"] * 2, "x-packed": ["BHDNd", "BHDN"]}
 _PAGE_SHAPES: dict[str, list[tuple[int, ...]]] = {
     "NHD": [(16, 8, 128)] * 2,
@@ -89,34 +88,43 @@ def _sglang(pieces: Pieces) -> Call:
     )
 
 
-def _product_beside(offload: Contender | None, pieces: Pieces) -> Call:
-    """Microseconds for a matrix product while offloads run on another stream."""
-    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=pieces.device)
-    product, side = torch.empty_like(matrix), torch.cuda.Stream(pieces.device)
+@functools.cache
+def _second_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
-    def call() -> float:
-        torch.mm(matrix, matrix, out=product)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        copies_done = torch.cuda.Event()
-        with torch.cuda.stream(side):
-            if offload:
-                copy = offload(pieces)
-                torch.cuda.synchronize()
-                for _ in range(_OFFLOADS):
-                    copy()
-            copies_done.record()
-        start.record()
-        for _ in range(_PRODUCTS):
-            torch.mm(matrix, matrix, out=product)
-        end.record()
-        end.synchronize()
-        outlasted = offload is not None and copies_done.query()
-        side.synchronize()
-        if outlasted:
-            raise RuntimeError("the offloads ended before the products did")
-        return start.elapsed_time(end) * 1e3 / _PRODUCTS
 
-    return call
+def _us_beside(timed: Call, repeats: int, other: Call, other_repeats: int) -> float:
+    """The time of `timed` while `other` keeps a second stream busy."""
+    start, end, other_end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    timed()
+    other()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_second_stream()):
+        for _ in range(other_repeats):
+            other()
+        other_end.record()
+    start.record()
+    for _ in range(repeats):
+        timed()
+    end.record()
+    torch.cuda.synchronize()
+    if other_repeats and end.elapsed_time(other_end) < 0:
+        raise RuntimeError("the work on the second stream ended too early")
+    return start.elapsed_time(end) * 1e3 / repeats
+
+
+def _product(device: torch.device) -> Call:
+    matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device=device)
+    return partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix))
+
+
+def _product_beside(transfer: Contender | None, pieces: Pieces) -> Call:
+    product = _product(pieces.device)
+    return partial(_us_beside, product, 8, *((transfer(pieces), 8) if transfer else (product, 0)))
+
+
+def _transfer_beside(transfer: Contender, pieces: Pieces) -> Call:
+    return partial(_us_beside, transfer(pieces), 3, _product(pieces.device), 40)
 
 
 def _layers(layout: str, on_host: bool, device: torch.device) -> tuple[list[Tensor], list[str]]:
@@ -189,22 +197,20 @@ def _layer_cases(route: str, device: torch.device) -> Iterator[Case]:
         )
 
 
-def _product_case(route: str, device: torch.device) -> Case:
-    transfers: dict[str, Contender | None] = {
-        "no copy": None,
+def _overlap_cases(route: str, device: torch.device) -> Iterator[Case]:
+    """A transfer of 256 MiB in 32 KiB pages and a product of 8192 cubed, each beside the other."""
+    total = _pool_bytes(device) // 2
+    setup = partial(Pieces, route, total // (32 * KIB), 32 * KIB, device)
+    transfers: dict[str, Contender] = {
         "jitkv": partial(_copy_pages, device),
         "sglang": _sglang,
         MEMCPY: _memcpy,
     }
-    return Case(
-        "matrix product of 8192 cubed",
-        f"beside {route}",
-        partial(Pieces, route, _pool_bytes(device) // (64 * KIB), 32 * KIB, device),
-        {name: partial(_product_beside, transfer) for name, transfer in transfers.items()},
-        layers=3,
-        ceiling="no copy",
-        methods=(SELF_TIMED,),
-    )
+    products = {name: partial(_product_beside, each) for name, each in transfers.items()}
+    products["no copy"] = partial(_product_beside, None)
+    yield Case("matrix product", f"beside {route}", setup, products, 3, 0, "no copy", (SELF_TIMED,))
+    timed = {name: partial(_transfer_beside, each) for name, each in transfers.items()}
+    yield Case(route, "beside a matrix product", setup, timed, 3, total, MEMCPY, (SELF_TIMED,))
 
 
 def _passes(route: str) -> int:
@@ -218,4 +224,4 @@ def cases(device: torch.device) -> Iterator[Case]:
             yield from _piece_cases(route, lists, device)
         yield from _layer_cases(route, device)
         if any(ROUTES[route]):
-            yield _product_case(route, device)
+            yield from _overlap_cases(route, device)

@@ -10,7 +10,7 @@
 
 namespace jitkv {
 
-// Whole structs that are assigned end up in scratch memory on AMD; a Pack moves word by word.
+// Whole structs that are assigned end up in scratch memory on some chips; a Pack moves word by word.
 using Vector = Pack<Format::kBits32, 4>;
 constexpr int kVectorBytes = sizeof(Vector);
 
@@ -24,7 +24,7 @@ JITKV_DEVICE void store_vector(char* address, const Vector& vector) {
 
 constexpr int kTeamThreads = 32;
 constexpr int kLoadsInFlight = 8;
-// Small blocks spread over the chip; a transfer that may use only a few blocks needs full ones.
+// Small blocks spread over the chip; a transfer that may use only a few blocks needs larger ones.
 constexpr int kSmallBlockThreads = 128, kFullBlockThreads = 1024;
 constexpr int kSmallBlocksAtMost = 1 << 20;
 // Large arguments make a launch slower, so short lists get a kernel of their own.
@@ -82,7 +82,7 @@ template <class Job, int kWords>
 JITKV_KERNEL(kFullBlockThreads) void copy_kernel(JITKV_IN_PLACE Arguments<Job, kWords> arguments) {
   // Neighbouring items go to different blocks when blocks are few, so that all have work.
   const uint32_t teams_per_block = blockDim.x / kTeamThreads, team = threadIdx.x / kTeamThreads;
-  const uint32_t first = blockDim.x == kFullBlockThreads ? team * gridDim.x + blockIdx.x
+  const uint32_t first = blockDim.x > kSmallBlockThreads ? team * gridDim.x + blockIdx.x
                                                          : blockIdx.x * teams_per_block + team;
   // The next kernel is never released early: other libraries read old pages before their own wait.
   wait_for_previous_kernel();
@@ -106,18 +106,27 @@ JITKV_KERNEL(kFullBlockThreads) void move_list_kernel(List list, int64_t count, 
   }
 }
 
-// A kernel and not a memcpy, which would queue behind other streams' transfers.
-inline Status move_list(Context& context, List list, int64_t count, int64_t* entries,
-                        int64_t max_blocks) {
-  const int64_t most = max_blocks ? lesser<int64_t>(max_blocks, kLinkBlocks) : kLinkBlocks;
-  const int64_t blocks = lesser(ceil_div(count, kFullBlockThreads), most);
-  return launch(context, move_list_kernel, blocks, kFullBlockThreads, list, count, entries);
-}
+// How much of the chip a copy may take.
+struct Share {
+  int64_t blocks = 0;  // 0 is all of it
+  int threads = kFullBlockThreads;
 
-// How many teams a copy should have, if it has the work for them.
-inline int64_t teams_allowed(int64_t max_blocks) {
-  constexpr int64_t kBusyTeams = 2048, kTeamsPerBlock = kFullBlockThreads / kTeamThreads;
-  return max_blocks ? lesser(max_blocks, kBusyTeams / kTeamsPerBlock) * kTeamsPerBlock : kBusyTeams;
+  static Share of_link(bool to_host) {
+    return {kLinkBlocks, to_host ? kToHostBlockThreads : kFullBlockThreads};
+  }
+
+  // How many teams a copy should have, if it has the work for them.
+  int64_t teams() const {
+    constexpr int64_t kBusyTeams = 2048;
+    return blocks ? lesser(lesser(blocks, kBusyTeams) * threads / kTeamThreads, kBusyTeams) : kBusyTeams;
+  }
+};
+
+// A kernel and not a memcpy, which would queue behind other streams' transfers.
+inline Status move_list(Context& context, List list, int64_t count, int64_t* entries, Share share) {
+  const int64_t most = 2 * kLinkBlocks, wanted = ceil_div(count, kFullBlockThreads);
+  const int64_t blocks = lesser(wanted, share.blocks ? lesser(share.blocks, most) : most);
+  return launch(context, move_list_kernel, blocks, kFullBlockThreads, list, count, entries);
 }
 
 inline int64_t words_of(const List& list, int64_t count) {
@@ -128,7 +137,7 @@ inline int64_t words_of(const List& list, int64_t count) {
 // outlive the pinned buffer, so under capture they stay, and are spread over several launches.
 template <int kLists>
 Status upload_lists(Context& context, List (&lists)[kLists], int64_t count, int64_t room,
-                    int64_t max_blocks) {
+                    Share share) {
   int64_t words = 0;
   for (const List& list : lists) words += words_of(list, count);
   if (words <= room || is_capturing(context)) return Status::kOk;
@@ -141,7 +150,7 @@ Status upload_lists(Context& context, List (&lists)[kLists], int64_t count, int6
     list = dense_list(uploaded + used, false);
     used += count;
   }
-  return move_list(context, dense_list(pinned), used, uploaded, max_blocks);
+  return move_list(context, dense_list(pinned), used, uploaded, share);
 }
 
 // Brings device lists to the host. This waits for the stream.
@@ -150,7 +159,7 @@ Status download_lists(Context& context, List (&lists)[kLists], int64_t count) {
   for (List& list : lists) {
     if (list.on_host) continue;
     int64_t* const pinned = static_cast<int64_t*>(context.pinned(count * 8));
-    JITKV_TRY(move_list(context, list, count, pinned, 1));
+    JITKV_TRY(move_list(context, list, count, pinned, {1}));
     list = dense_list(pinned);
   }
   return wait_for_stream(context);
@@ -158,7 +167,8 @@ Status download_lists(Context& context, List (&lists)[kLists], int64_t count) {
 
 struct Launch {
   const void* words;  // the job's own
-  int64_t word_count, items_per_entry, max_blocks;
+  int64_t word_count, items_per_entry;
+  Share share;
 };
 
 template <int kWords, class Job>
@@ -178,10 +188,10 @@ Status launch_entries(Context& context, const Job& job, const Launch& how, int64
     }
   }
   int64_t blocks = ceil_div<int64_t>(arguments.items, kSmallBlockThreads / kTeamThreads);
-  const bool capped = how.max_blocks && blocks > how.max_blocks;
-  blocks = lesser(capped ? how.max_blocks : blocks, kSmallBlocksAtMost);
+  const bool capped = how.share.blocks && blocks > how.share.blocks;
+  blocks = lesser(capped ? how.share.blocks : blocks, kSmallBlocksAtMost);
   return launch(context, copy_kernel<Job, kWords>, blocks,
-                capped ? kFullBlockThreads : kSmallBlockThreads, arguments);
+                capped ? how.share.threads : kSmallBlockThreads, arguments);
 }
 
 template <class Job>

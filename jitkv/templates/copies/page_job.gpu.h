@@ -113,12 +113,16 @@ struct PageLists {
   int64_t count, pool_pages[2];
 };
 
-inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pair* pairs,
-                                   int64_t pair_count, const PageLists& pages, int64_t max_blocks) {
+inline bool has_dense_pages(const Nest& nest) {
   const Loop& inner = nest.loops[0];
-  const bool is_dense = nest.rank == 1 && nest.tile.size == 1 && nest.width == kVectorBytes &&
-                        inner.stride[kSrc] == kVectorBytes && inner.stride[kDst] == kVectorBytes;
-  if (is_dense && !max_blocks && pages.lists[kSrc].on_host && pages.lists[kDst].on_host &&
+  return nest.rank == 1 && nest.tile.size == 1 && nest.width == kVectorBytes &&
+         inner.stride[kSrc] == kVectorBytes && inner.stride[kDst] == kVectorBytes;
+}
+
+inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pair* pairs,
+                                   int64_t pair_count, const PageLists& pages, Share share) {
+  const bool is_dense = has_dense_pages(nest);
+  if (is_dense && !share.blocks && pages.lists[kSrc].on_host && pages.lists[kDst].on_host &&
       suits_pieces_kernel(pages.count * pair_count, nest.page_bytes())) {
     return copy_pieces(context, pages.count * pair_count, nest.page_bytes(), [&](uint32_t i) {
       const uint32_t entry = i / uint32_t(pair_count);
@@ -145,7 +149,7 @@ inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pai
   job.units = nest.units();
 
   // A small copy gives each thread fewer loads, and so has more teams.
-  const int64_t teams = teams_allowed(max_blocks);
+  const int64_t teams = share.teams();
   const int64_t all_steps = ceil_div<int64_t>(job.units, kTeamThreads) * pair_count * pages.count;
   int64_t steps = 1;
   while (job.tile_size == 1 && steps < kLoadsInFlight && steps * teams < all_steps) steps *= 2;
@@ -157,7 +161,7 @@ inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pai
   for (int64_t first = 0; first < pair_count; first += batch) {
     const int64_t count = lesser(batch, pair_count - first);
     job.pairs = Divider::by(count);
-    const Launch how{pairs + first, count * kPairWords, count * chunks, max_blocks};
+    const Launch how{pairs + first, count * kPairWords, count * chunks, share};
     JITKV_TRY(launch_job(context, job, how, pages.count));
   }
   return Status::kOk;

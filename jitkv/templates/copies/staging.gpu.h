@@ -45,7 +45,7 @@ struct StagedNests {
 
 // The lists are on the host and checked, and the stream is idle. So it is again on return.
 inline Status copy_pages_staged(Context& context, Group& group, const PageLists& pages,
-                                int64_t max_blocks) {
+                                Share share) {
   if (group.on_host[kSrc] && group.on_host[kDst]) {
     copy_pages_on_host(context, group.nest, group.pairs(), group.pair_count, pages.lists, pages.count);
     return Status::kOk;
@@ -77,8 +77,8 @@ inline Status copy_pages_staged(Context& context, Group& group, const PageLists&
       copy_pages_on_host(context, nests.host, host_pairs, group.pair_count, host, device.count);
     };
     if (host_side == kSrc) copy_on_host();
-    JITKV_TRY(upload_lists(context, device.lists, device.count, kPageListWords, max_blocks));
-    JITKV_TRY(copy_pages_on_device(context, nests.device, device_pairs, group.pair_count, device, max_blocks));
+    JITKV_TRY(upload_lists(context, device.lists, device.count, kPageListWords, share));
+    JITKV_TRY(copy_pages_on_device(context, nests.device, device_pairs, group.pair_count, device, share));
     JITKV_TRY(wait_for_stream(context));
     if (host_side == kDst) copy_on_host();
   }

@@ -92,14 +92,14 @@ inline uint32_t team_shift_for(int64_t count, int64_t mean_bytes, int64_t busy_t
   return shift_to_reach(greater(ceil_div(mean_bytes, kChunkBytes), spread));
 }
 
-inline Status launch_tasks(Context& context, TaskJob job, int64_t count, int64_t max_blocks) {
-  JITKV_TRY(upload_lists(context, job.lists, count, kMostArgumentWords, max_blocks));
-  return launch_job(context, job, {nullptr, 0, int64_t(1) << job.team_shift, max_blocks}, count);
+inline Status launch_tasks(Context& context, TaskJob job, int64_t count, Share share) {
+  JITKV_TRY(upload_lists(context, job.lists, count, kMostArgumentWords, share));
+  return launch_job(context, job, {nullptr, 0, int64_t(1) << job.team_shift, share}, count);
 }
 
 // Cuts tasks far above the mean into pieces, since every task gets the same number of teams.
 inline Status launch_in_pieces(Context& context, TaskJob job, int64_t count, int64_t total_bytes,
-                               int64_t piece_bytes, int64_t max_blocks) {
+                               int64_t piece_bytes, Share share) {
   const int64_t most = count + total_bytes / piece_bytes;
   Scratch<int64_t> src(most), dst(most), sizes(most);
   int64_t pieces = 0;
@@ -112,7 +112,7 @@ inline Status launch_in_pieces(Context& context, TaskJob job, int64_t count, int
     }
   }
   job = {{dense_list(src), dense_list(dst), dense_list(sizes)}, job.team_shift};
-  return launch_tasks(context, job, pieces, max_blocks);
+  return launch_tasks(context, job, pieces, share);
 }
 
 inline bool are_aligned_on_host(List addresses, int64_t count) {
@@ -128,30 +128,30 @@ inline Status run(const Params& p, Context& context) {
   auto starts_pinned = [](List list) {
     return list.on_host && is_pinned(reinterpret_cast<char*>(list[0]));
   };
-  int64_t max_blocks = p.max_blocks;
-  if (!max_blocks && (starts_pinned(src) || starts_pinned(dst))) max_blocks = kLinkBlocks;
-  const int64_t busy_teams = teams_allowed(max_blocks);
+  Share share{p.max_blocks};
+  if (!share.blocks && starts_pinned(src)) share = Share::of_link(false);
+  if (!share.blocks && starts_pinned(dst)) share = Share::of_link(true);
   if (!sizes.on_host) {
-    job.team_shift = shift_to_reach(ceil_div(busy_teams, p.count));
-    return launch_tasks(context, job, p.count, max_blocks);
+    job.team_shift = shift_to_reach(ceil_div(share.teams(), p.count));
+    return launch_tasks(context, job, p.count, share);
   }
 
   SizeSummary summary;
   JITKV_TRY(summarise_sizes(context, sizes, p.count, summary));
   if (summary.total == 0) return Status::kOk;
   const bool has_one_size = summary.total / p.count == summary.largest;
-  if (!max_blocks && has_one_size && suits_pieces_kernel(p.count, summary.largest) &&
+  if (!share.blocks && has_one_size && suits_pieces_kernel(p.count, summary.largest) &&
       are_aligned_on_host(src, p.count) && are_aligned_on_host(dst, p.count)) {
     return copy_pieces(context, p.count, summary.largest, [&](int64_t i) {
       return Piece{reinterpret_cast<char*>(src[i]), reinterpret_cast<char*>(dst[i])};
     });
   }
-  job.team_shift = team_shift_for(p.count, ceil_div(summary.total, p.count), busy_teams);
+  job.team_shift = team_shift_for(p.count, ceil_div(summary.total, p.count), share.teams());
   const int64_t piece_bytes = int64_t(4 * kChunkBytes) << job.team_shift;
   if (summary.largest > piece_bytes && src.on_host && dst.on_host) {
-    return launch_in_pieces(context, job, p.count, summary.total, piece_bytes, max_blocks);
+    return launch_in_pieces(context, job, p.count, summary.total, piece_bytes, share);
   }
-  return launch_tasks(context, job, p.count, max_blocks);
+  return launch_tasks(context, job, p.count, share);
 }
 
 }  // namespace jitkv

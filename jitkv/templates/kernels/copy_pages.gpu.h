@@ -6,9 +6,11 @@ namespace jitkv {
 
 JITKV_PARAMS;
 
-inline int64_t block_limit(const Params& p, const Group& group) {
-  const bool crosses_link = group.on_host[kSrc] || group.on_host[kDst];
-  return p.max_blocks || !crosses_link ? p.max_blocks : kLinkBlocks;
+inline Share share_of(const Params& p, const Group& group) {
+  if (p.max_blocks || !(group.on_host[kSrc] || group.on_host[kDst])) return {p.max_blocks};
+  Share share = Share::of_link(!group.on_host[kSrc]);
+  if (!has_dense_pages(group.nest)) share.blocks *= 2;  // for the index arithmetic
+  return share;
 }
 
 inline Status copy_groups(const Params& p, Context& context, PageLists pages, const bool* staged) {
@@ -18,15 +20,15 @@ inline Status copy_groups(const Params& p, Context& context, PageLists pages, co
   int index = 0, direct = 0;
   for (Group* group = groups.first; group != groups.end; group = group->next()) {
     if (!staged[index++]) ++direct;
-    else JITKV_TRY(copy_pages_staged(context, *group, pages, block_limit(p, *group)));
+    else JITKV_TRY(copy_pages_staged(context, *group, pages, share_of(p, *group)));
   }
   if (!direct) return Status::kOk;
-  JITKV_TRY(upload_lists(context, pages.lists, pages.count, kPageListWords, p.max_blocks));
+  JITKV_TRY(upload_lists(context, pages.lists, pages.count, kPageListWords, {p.max_blocks}));
   index = 0;
   for (Group* group = groups.first; group != groups.end; group = group->next()) {
     if (staged[index++]) continue;
     JITKV_TRY(copy_pages_on_device(context, group->nest, group->pairs(), group->pair_count, pages,
-                                   block_limit(p, *group)));
+                                   share_of(p, *group)));
   }
   return Status::kOk;
 }

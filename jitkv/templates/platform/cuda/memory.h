@@ -9,8 +9,9 @@ namespace jitkv {
 
 // Room for lists among a kernel's arguments, which were limited to 4 KB before CUDA 12.1.
 constexpr int kMostArgumentWords = CUDART_VERSION >= 12010 ? 1040 : 440;
-// Full blocks that keep enough loads in flight to fill the link to the host.
-constexpr int kLinkBlocks = 4;
+// What just fills a PCIe 5 link. Stores beyond its rate queue up in the memory system, where they
+// stall other kernels: four full blocks halve the speed of a matrix product beside them.
+constexpr int kLinkBlocks = 2, kToHostBlockThreads = 256;
 
 inline cudaPointerAttributes attributes_of(char* address) {
   cudaPointerAttributes attributes{};

@@ -8,8 +8,8 @@ namespace jitkv {
 
 // Room for lists among a kernel's arguments, which are limited to 4 KB.
 constexpr int kMostArgumentWords = 440;
-// Full blocks for a transfer to or from the host. This is SGLang's choice; we have not measured it.
-constexpr int kLinkBlocks = 32;
+// For a transfer to or from the host. This is SGLang's choice; we have not measured it.
+constexpr int kLinkBlocks = 32, kToHostBlockThreads = 1024;
 
 inline hipPointerAttribute_t attributes_of(char* address) {
   hipPointerAttribute_t attributes{};
