@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jitkv.integrations.transformers import paged_cache
+from jitkv.integrations.transformers.models import cache_keyword
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
@@ -32,7 +33,7 @@ def same_greedy_tokens(model, tokenizer) -> bool:
     options = {**inputs, "max_new_tokens": NEW_TOKENS, "do_sample": False}
     expected = model.generate(**options)
     with paged_cache(model, max_tokens=512, max_sequences=len(chats)) as cache:
-        tokens = model.generate(**options, past_key_values=cache)
+        tokens = model.generate(**options, **{cache_keyword(model): cache})
     for text in tokenizer.batch_decode(tokens[:, -NEW_TOKENS:], skip_special_tokens=True):
         print(f"  {text!r}")
     same = torch.equal(tokens, expected)
@@ -50,7 +51,7 @@ def perplexities_hold(model, tokenizer) -> bool:
     for dtype, bound in LARGEST_CHANGE.items():
         # A prefill reads every key and value back from the cache, its own included.
         with paged_cache(model, tokens.numel(), dtype, max_sequences=len(tokens)) as cache:
-            paged = math.exp(model(tokens, labels=tokens, past_key_values=cache).loss)
+            paged = math.exp(model(tokens, labels=tokens, **{cache_keyword(model): cache}).loss)
         change = paged / dense - 1
         held &= abs(change) <= bound
         print(f"  {dtype:14} {paged:.4f}  {change:+.2%}  (at most {bound:.2%})")

@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from jitkv.integrations.transformers import paged_cache  # its error names the extra
+    from jitkv.integrations.transformers.models import cache_keyword
 
     device = _check(args)
     model, tokenizer = _load(args, device)
@@ -50,7 +51,6 @@ def run(args: argparse.Namespace) -> int:
         model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            past_key_values=cache,
             max_new_tokens=args.max_new_tokens,
             prefill_chunk_size=_PREFILL_CHUNK,
             num_beams=1,
@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
             disable_compile=not args.compile,
             streamer=streamer,
             **sampling,
+            **{cache_keyword(model): cache},
         )
     print(_report(prompt.shape[1], streamer.stamps, cache.stats(), args.compile), file=sys.stderr)
     return 0

@@ -14,6 +14,9 @@ from .models import MODEL_TYPES, gemma_3_1b, left_padded, small_model
 
 LENGTHS = [19, 3, 11]
 
+# Later releases of transformers also call it `cache`.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 
 def generate(model, inputs, **options):
     torch.manual_seed(1)
@@ -75,8 +78,8 @@ def test_the_decode_step_compiles_once_as_one_graph(real_backend, model_type):
     counter = CompileCounterWithBackend("aot_eager")
     config = transformers.CompileConfig(fullgraph=True, backend=lambda *a: counter(*a), mode=None)
     config._compile_all_devices = True
-    for _ in range(2):
-        inputs = left_padded(LENGTHS, real_backend.device)
+    for lengths in (LENGTHS, [13] * 3):
+        inputs = left_padded(lengths, real_backend.device)
         check_generate(
             model, inputs, disable_compile=False, compile_config=config, prefill_chunk_size=10
         )
@@ -172,6 +175,8 @@ def test_a_conversation_continues_and_a_reset_starts_another():
         ]
         with pytest.raises(ValueError, match=r"reset\(\) starts a new batch"):
             generate(model, other, past_key_values=cache)
+        with pytest.raises(ValueError, match=r"reset\(\) starts a new batch"):
+            generate(model, left_padded([4] * 3), past_key_values=cache)
         cache.reset()
         assert cache.stats().used_bytes == 0
         results.append(generate(model, other, past_key_values=cache))
@@ -217,7 +222,10 @@ def test_leaving_the_block_restores_the_model():
     model, inputs = small_model("deepseek_v3"), left_padded(LENGTHS)
     expected = generate(model, inputs)
     attributes = [set(vars(module)) for module in model.modules()]
-    with pytest.raises(ValueError, match="past_key_values=cache"), paged_cache(model, 64) as cache:
+    with (
+        pytest.raises(ValueError, match="must be given the cache"),
+        paged_cache(model, 64) as cache,
+    ):
         generate(model, inputs)
     assert [set(vars(module)) for module in model.modules()] == attributes
     assert model.config._attn_implementation == "eager"

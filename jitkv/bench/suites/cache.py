@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jitkv.bench import SELF_TIMED, Call, Case
 from jitkv.bench.case import Contender
@@ -69,20 +70,22 @@ def _generate_us(prompts: Tensor, cache: Any, compiled: bool) -> float:
     """The median time from one token to the next. `generate` waits for the device after each."""
     import transformers
 
-    stamps = []
+    from jitkv.integrations.transformers.models import cache_keyword
+
+    model, stamps = _model(prompts.device), []
 
     def stamp(_tokens: Tensor, scores: Tensor) -> Tensor:
         stamps.append(time.perf_counter())
         return scores
 
     torch.compiler.reset()  # or a second batch size would make the shapes dynamic
-    _model(prompts.device).generate(
+    model.generate(
         prompts,
         attention_mask=torch.ones_like(prompts),
-        past_key_values=cache,
         max_new_tokens=NEW_TOKENS,
         logits_processor=transformers.LogitsProcessorList([stamp]),
         disable_compile=not compiled,
+        **{cache_keyword(model): cache},
     )
     return statistics.median(b - a for a, b in pairwise(stamps[UNTIMED_TOKENS:])) * 1e6
 
@@ -102,6 +105,11 @@ def _jitkv(prompts: Tensor, compiled: bool) -> Call:
 
 def _dynamic_cache(prompts: Tensor) -> Call:
     return partial(_generate_us, prompts, None, compiled=False)
+
+
+def _dynamic_cache_on_flash(prompts: Tensor) -> Call:
+    """On an H100 SDPA prefers cuDNN, which builds a plan for each new length: at every step."""
+    return sdpa_kernel(SDPBackend.FLASH_ATTENTION)(_dynamic_cache(prompts))
 
 
 def _static_cache(prompts: Tensor) -> Call:
@@ -130,6 +138,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     if on_gpu:  # `generate` compiles only there
         contenders["jitkv uncompiled"] = partial(_jitkv, compiled=False)
         contenders["StaticCache compiled"] = _static_cache
+        contenders["DynamicCache flash"] = _dynamic_cache_on_flash
     contenders["DynamicCache"] = _dynamic_cache
     model, context = ("Llama 3.2 1B", 4096) if on_gpu else ("a small Llama", 256)
     for batch in (1, 32) if on_gpu else (1, 4):

@@ -41,6 +41,10 @@ class Batch:
                 f"paged_cache: with {self.columns} columns cached, the batch and its attention "
                 f"mask must be {list(expected)}, got {list(found)}; reset() starts a new batch"
             )
+        if (
+            not new_columns
+        ):  # `generate` has cut the cached columns off a prompt no longer than them
+            raise ValueError("paged_cache: the input has no new token; reset() starts a new batch")
         real = np.ones((size, new_columns), bool)
         if mask is not None:
             real = mask[:, -new_columns:].cpu().numpy().astype(bool)

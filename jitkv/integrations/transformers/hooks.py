@@ -11,10 +11,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from jitkv.cache import PagedKVCache
 
 from .model_cache import ModelCache, PagedLayer, QueryOffset
-from .models import check_model, latent_modules, layers_of
+from .models import cache_keyword, check_model, latent_modules, layers_of
 
 _NAME = "jitkv"
-_NO_CACHE = "paged_cache: inside the block, call the model with past_key_values=cache"
+_NO_CACHE = "paged_cache: inside the block, every call of the model must be given the cache"
 
 
 @torch.compiler.disable
@@ -82,13 +82,13 @@ AttentionMaskInterface.register(_NAME, _begin_forward)
 
 def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[..., Any]]:
     """`generate` would also compile the chunks of a prefill, which are faster through SDPA."""
-    get_compiled_call = model.get_compiled_call
+    get_compiled_call, keyword = model.get_compiled_call, cache_keyword(model)
 
     def replacement(compile_config: Any) -> Callable[..., Any]:
         compiled = get_compiled_call(compile_config)
 
         def call(**inputs: Any) -> Any:
-            cache = inputs.get("past_key_values")
+            cache = inputs.get(keyword)
             decoding = isinstance(cache, ModelCache) and cache._batch.decoding
             return (compiled if decoding else model)(**inputs)
 
@@ -117,7 +117,7 @@ def paged_cache(
     windows: Sequence[int | None] | None = None,
     **options: Any,
 ) -> Iterator[ModelCache]:
-    """Yield a cache for `past_key_values`. Inside the block, the model attends through jitkv.
+    """Yield the cache to pass to `model`. Inside the block, the model attends through jitkv.
 
     `dtype` is the cache's, by default the model's. `windows`, repeated over the layers, replaces
     the model's own. The other options are `PagedKVCache`'s.

@@ -1,5 +1,6 @@
 """The supported models, and what each of their layers keeps."""
 
+import inspect
 from collections.abc import Sequence
 from itertools import cycle
 
@@ -71,6 +72,15 @@ def check_model(model: PreTrainedModel) -> None:
                 "paged_cache: kv_b_proj is folded into the query, so it must be a plain Linear, "
                 f"got {type(module.kv_b_proj).__name__}"
             )
+
+
+def cache_keyword(model: PreTrainedModel) -> str:
+    """Later releases of transformers have renamed `past_key_values`, and warn about it."""
+    return (
+        "cache"
+        if "cache" in inspect.signature(type(model).forward).parameters
+        else "past_key_values"
+    )
 
 
 def latent_modules(model: PreTrainedModel) -> list[torch.nn.Module]:
