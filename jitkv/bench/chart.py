@@ -39,7 +39,8 @@ def _colours(rows: Sequence[Row]) -> dict[str, _Colour]:
     ceilings = {row.ceiling for row in rows}
     colours: dict[str, _Colour] = {"jitkv": "#0b57d0"}
     others = 0
-    for name in dict.fromkeys(name for row in rows for name in row.microseconds):
+    names = dict.fromkeys(name for row in rows for name in row.microseconds)
+    for name in sorted(names, key=lambda name: (name in ceilings, not is_ours(name))):
         if name in ceilings:
             colours[name] = "#c8c8c8"
         elif name not in colours:

@@ -10,7 +10,7 @@
 
 namespace jitkv {
 
-// Whole structs that are assigned end up in scratch memory on some chips; a Pack moves word by word.
+// A Pack moves word by word. Structs assigned whole end up in scratch memory on some chips.
 using Vector = Pack<Format::kBits32, 4>;
 constexpr int kVectorBytes = sizeof(Vector);
 
@@ -75,7 +75,8 @@ struct Arguments {
 // In a kernel, a host list's address is an offset into the argument words.
 JITKV_DEVICE int64_t entry_of(const List& list, const int64_t* words, uint32_t i) {
   if (!list.on_host) return list[i];
-  return words[(uint32_t(reinterpret_cast<uintptr_t>(list.address)) + i * uint32_t(list.stride)) / 8];
+  const uint32_t start = reinterpret_cast<uintptr_t>(list.address);
+  return words[(start + i * uint32_t(list.stride)) / 8];
 }
 
 template <class Job, int kWords>
@@ -98,7 +99,8 @@ JITKV_KERNEL(kFullBlockThreads) void move_list_kernel(List list, int64_t count, 
   for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += kSteps * threads) {
     int64_t values[kSteps];
     JITKV_UNROLL
-    for (int step = 0; step < kSteps; ++step) values[step] = list[lesser(i + step * threads, count - 1)];
+    for (int step = 0; step < kSteps; ++step)
+      values[step] = list[lesser(i + step * threads, count - 1)];
     JITKV_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       if (i + step * threads < count) entries[i + step * threads] = values[step];
@@ -118,7 +120,8 @@ struct Share {
   // How many teams a copy should have, if it has the work for them.
   int64_t teams() const {
     constexpr int64_t kBusyTeams = 2048;
-    return blocks ? lesser(lesser(blocks, kBusyTeams) * threads / kTeamThreads, kBusyTeams) : kBusyTeams;
+    return blocks ? lesser(lesser(blocks, kBusyTeams) * threads / kTeamThreads, kBusyTeams)
+                  : kBusyTeams;
   }
 };
 

@@ -133,7 +133,9 @@ class CheckedPages {
     const PageRange sources = ranges_[kSrc];
     const List src = lists[kSrc], dst = lists[kDst];
     const int64_t stride = greater(overlap.page_stride[kDst], 1);
-    auto start_of = [&](int64_t page) { return overlap.distance + page * overlap.page_stride[kSrc]; };
+    auto start_of = [&](int64_t page) {
+      return overlap.distance + page * overlap.page_stride[kSrc];
+    };
     if (start_of(sources.last) < targets.range.first * stride ||
         start_of(sources.first) > targets.range.last * stride) {
       return -1;

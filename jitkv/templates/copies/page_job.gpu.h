@@ -71,7 +71,8 @@ struct PageJob {
     Pack<F, kSide> rows[kSide];
     JITKV_UNROLL
     for (int row = 0; row < kSide; ++row) {
-      rows[row] = Pack<F, kSide>::template load<kSide>([&](int) { return src + row * tile_stride[kSrc]; });
+      rows[row] =
+          Pack<F, kSide>::template load<kSide>([&](int) { return src + row * tile_stride[kSrc]; });
     }
     JITKV_UNROLL
     for (int column = 0; column < kSide; ++column) {
@@ -85,7 +86,8 @@ struct PageJob {
   JITKV_DEVICE void copy(const int64_t* words, uint32_t item, uint32_t lane) const {
     const uint32_t start = chunks.split(item) * chunk_units;
     const Pair& pair = reinterpret_cast<const Pair*>(words)[pairs.split(item)];
-    const int64_t from = entry_of(lists[kSrc], words, item), to = entry_of(lists[kDst], words, item);
+    const int64_t from = entry_of(lists[kSrc], words, item),
+                  to = entry_of(lists[kDst], words, item);
     if (from < 0 || to < 0) return;
     if (from >= pool_pages[kSrc] || to >= pool_pages[kDst]) {
       if (start + lane == 0) report(sink, Fault::kPage, from >= pool_pages[kSrc] ? from : to);
@@ -127,7 +129,8 @@ inline Status copy_pages_on_device(Context& context, const Nest& nest, const Pai
     return copy_pieces(context, pages.count * pair_count, nest.page_bytes(), [&](uint32_t i) {
       const uint32_t entry = i / uint32_t(pair_count);
       const Pair& pair = pairs[i - entry * pair_count];
-      return Piece{pair.page(kSrc, pages.lists[kSrc][entry]), pair.page(kDst, pages.lists[kDst][entry])};
+      return Piece{pair.page(kSrc, pages.lists[kSrc][entry]),
+                   pair.page(kDst, pages.lists[kDst][entry])};
     });
   }
 

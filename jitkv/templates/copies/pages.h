@@ -67,7 +67,8 @@ inline Groups groups_of(Context& context) {
 template <int kWidth>
 void move_strided(const Loop& loop, const char* src, char* dst) {
   const auto [size, stride] = loop;
-  for (int64_t i = 0; i < size; ++i) memmove(dst + i * stride[kDst], src + i * stride[kSrc], kWidth);
+  for (int64_t i = 0; i < size; ++i)
+    memmove(dst + i * stride[kDst], src + i * stride[kSrc], kWidth);
 }
 
 // The nest has no tile.

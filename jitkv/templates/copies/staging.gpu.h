@@ -47,7 +47,8 @@ struct StagedNests {
 inline Status copy_pages_staged(Context& context, Group& group, const PageLists& pages,
                                 Share share) {
   if (group.on_host[kSrc] && group.on_host[kDst]) {
-    copy_pages_on_host(context, group.nest, group.pairs(), group.pair_count, pages.lists, pages.count);
+    copy_pages_on_host(context, group.nest, group.pairs(), group.pair_count, pages.lists,
+                       pages.count);
     return Status::kOk;
   }
   const int host_side = group.on_host[kSrc] ? kSrc : kDst;
@@ -60,7 +61,8 @@ inline Status copy_pages_staged(Context& context, Group& group, const PageLists&
   Scratch<Pair> device_pairs(group.pair_count), host_pairs(group.pair_count);
   for (int64_t i = 0; i < group.pair_count; ++i) {
     device_pairs[i] = host_pairs[i] = group.pairs()[i];
-    device_pairs[i].address[host_side] = host_pairs[i].address[1 - host_side] = buffer + i * page_bytes;
+    device_pairs[i].address[host_side] = host_pairs[i].address[1 - host_side] =
+        buffer + i * page_bytes;
     device_pairs[i].page_stride[host_side] = host_pairs[i].page_stride[1 - host_side] = entry_bytes;
   }
   Scratch<int64_t> buffer_pages(batch);
@@ -78,7 +80,8 @@ inline Status copy_pages_staged(Context& context, Group& group, const PageLists&
     };
     if (host_side == kSrc) copy_on_host();
     JITKV_TRY(upload_lists(context, device.lists, device.count, kPageListWords, share));
-    JITKV_TRY(copy_pages_on_device(context, nests.device, device_pairs, group.pair_count, device, share));
+    JITKV_TRY(
+        copy_pages_on_device(context, nests.device, device_pairs, group.pair_count, device, share));
     JITKV_TRY(wait_for_stream(context));
     if (host_side == kDst) copy_on_host();
   }

@@ -20,7 +20,8 @@ JITKV_DEVICE Vector realign(const Vector& low, const Vector& high, uint32_t skew
   for (int i = 0; i < 5; ++i) words[i] = skew & 4 ? words[i + 1] : words[i];
   Vector vector;
   JITKV_UNROLL
-  for (int i = 0; i < 4; ++i) vector.words[i] = (uint64_t(words[i + 1]) << 32 | words[i]) >> skew % 4 * 8;
+  for (int i = 0; i < 4; ++i)
+    vector.words[i] = (uint64_t(words[i + 1]) << 32 | words[i]) >> skew % 4 * 8;
   return vector;
 }
 
@@ -37,7 +38,8 @@ JITKV_DEVICE void copy_skewed(char* src, char* dst, int bytes, uint32_t skew) {
     }
     JITKV_UNROLL
     for (int i = 0; i < kSteps; ++i) {
-      if (i * kStepBytes < bytes) store_vector(dst + i * kStepBytes, realign(low[i], high[i], skew));
+      if (i * kStepBytes < bytes)
+        store_vector(dst + i * kStepBytes, realign(low[i], high[i], skew));
     }
     src += kSteps * kStepBytes;
     dst += kSteps * kStepBytes;
@@ -50,7 +52,8 @@ struct TaskJob {
 
   JITKV_DEVICE void copy(const int64_t* words, uint32_t item, uint32_t lane) const {
     const uint32_t task = item >> team_shift, team = item - (task << team_shift);
-    const int64_t from = entry_of(lists[kSrc], words, task), to = entry_of(lists[kDst], words, task);
+    const int64_t from = entry_of(lists[kSrc], words, task),
+                  to = entry_of(lists[kDst], words, task);
     const int64_t size = entry_of(lists[kSizes], words, task);
     char *const src = reinterpret_cast<char*>(from), *const dst = reinterpret_cast<char*>(to);
 
@@ -62,9 +65,11 @@ struct TaskJob {
     const int64_t body = greater(size - head - overread, 0) & -kVectorBytes;
 
     // 2. Chunks shrink until every team has one.
-    const int64_t steps = (body + (int64_t(kStepBytes) << team_shift) - 1) / kStepBytes >> team_shift;
+    const int64_t steps =
+        (body + (int64_t(kStepBytes) << team_shift) - 1) / kStepBytes >> team_shift;
     const int chunk = int(lesser(steps, kLoadsInFlight)) * kStepBytes;
-    for (int64_t start = int64_t(team) * chunk; start < body; start += int64_t(chunk) << team_shift) {
+    for (int64_t start = int64_t(team) * chunk; start < body;
+         start += int64_t(chunk) << team_shift) {
       const int64_t offset = head + start + lane * kVectorBytes;
       const int bytes = int(lesser(body - start, chunk)) - int(lane) * kVectorBytes;
       if (skew) copy_skewed(src + offset, dst + offset, bytes, skew);
