@@ -4,4 +4,6 @@
 source "$(dirname "$0")/common.sh"
 install_jitkv test
 find_rocm
-OMP_NUM_THREADS=${OMP_NUM_THREADS:-2} pytest -q -n "${WORKERS:-2}" --dist worksteal "$@"
+# Two threads exercise the threaded kernels; idle ones must sleep, or they starve the other worker.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-2} OMP_WAIT_POLICY=passive
+pytest -q -n "${WORKERS:-2}" --dist worksteal "$@"

@@ -3,6 +3,7 @@
 import contextvars
 import importlib
 import importlib.util
+import logging
 import os
 import uuid
 from pathlib import Path
@@ -30,6 +31,14 @@ class CompilerFailed(Exception):
 
 def compile_source(source: Source, folder: Path) -> Path:
     """Builds in `folder`, which must be new and empty, and returns the library's path."""
+    mark = _building.set(True)
+    try:
+        return _compile(source, folder)
+    finally:
+        _building.reset(mark)
+
+
+def _compile(source: Source, folder: Path) -> Path:
     extension = _extension_for(source.target)
     path = folder / f"{source.name}.{source.suffix}"
     path.write_text(source.render(), encoding="utf-8")
@@ -47,7 +56,6 @@ def compile_source(source: Source, folder: Path) -> Path:
             (folder / "libcudart.so").symlink_to(runtime)
     # load() remembers names: it would skip the retry of a failed build, and rename a second build.
     name = f"jitkv_{source.name}_{uuid.uuid4().hex}"
-    mark = _building.set(True)
     try:
         extension.load(
             name,
@@ -62,33 +70,36 @@ def compile_source(source: Source, folder: Path) -> Path:
         raise CompilerFailed(error.object.decode(errors="replace")) from error
     except Exception as error:
         raise CompilerFailed(str(error)) from error
-    finally:
-        _building.reset(mark)
     return folder / f"{name}.so"
 
 
 def _extension_for(target: Target) -> Any:
     """cpp_extension, set up for the target whatever torch was built for and is plugged in.
 
-    Its toolkit is a set of module globals. A GPU build sets them in a copy of the module, so that
+    Its toolkit is a set of module globals. They are set in a copy of the module, so that
     other threads and the program's own extensions see no change.
     """
-    shared = importlib.import_module("torch.utils.cpp_extension")
+    spec = importlib.util.find_spec("torch.utils.cpp_extension")
+    assert spec and spec.loader
+    private: Any = importlib.util.module_from_spec(spec)
+    logging.getLogger(spec.name).addFilter(_is_of_interest)
+    spec.loader.exec_module(private)
+    private.torch = _TorchFor(target)
+    private.IS_HIP_EXTENSION = is_hip = target.platform == "hip"
     if not target.is_gpu:
-        return shared
+        return private
     home = toolchain.home(target.platform, target.runtime_major)
-    assert shared.__spec__ and shared.__spec__.loader
-    private: Any = importlib.util.module_from_spec(shared.__spec__)
-    shared.__spec__.loader.exec_module(private)
-    is_hip = target.platform == "hip"
-    private.IS_HIP_EXTENSION = is_hip
     private.CUDA_HOME = None if is_hip else str(home)
     private.ROCM_HOME = str(home) if is_hip else None
     private.HIP_HOME = os.path.join(home, "hip") if is_hip else None
-    private.torch = _TorchFor(target)
     if is_hip:
         vars(importlib.import_module("torch.utils.hipify.hipify_python"))["print"] = _hipify_print
     return private
+
+
+def _is_of_interest(record: logging.LogRecord) -> bool:
+    """cpp_extension warns when it sees no GPU, and a build needs none."""
+    return not (_building.get() and "runtime is found" in record.getMessage())
 
 
 def _hipify_print(*args: Any, **kwargs: Any) -> None:

@@ -116,9 +116,9 @@ def _obtain(source: Source) -> Path:
     try:
         path.parent.parent.mkdir(0o755, parents=True, exist_ok=True)
         path.parent.mkdir(0o755, exist_ok=True)
-        with _locked(path.with_suffix(".lock")):
+        with _locked(path.with_suffix(".lock")) as has_lock:
             if not entry.is_whole(path):
-                _build(source, path)
+                _build(source, path, has_lock)
     except OSError as error:
         raise BuildError(
             f"jitkv could not store {path.stem} in {path.parent}: {error}. "
@@ -128,7 +128,7 @@ def _obtain(source: Source) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> Iterator[bool]:
     """The lock only saves work; the rename gives safety. So without it, build anyway."""
     import filelock
 
@@ -145,21 +145,24 @@ def _locked(path: Path) -> Iterator[None]:
     except (OSError, NotImplementedError) as error:
         _log.warning("jitkv: going on without the lock %s (%s)", path, error)
     try:
-        yield
+        yield lock.is_locked
     finally:
         with contextlib.suppress(OSError):
             lock.release()
 
 
-def _build(source: Source, path: Path) -> None:
+def _build(source: Source, path: Path, has_lock: bool) -> None:
     from .compile import CompilerFailed, compile_source
 
     source_path, log_path = path.with_suffix(f".{source.suffix}"), path.with_suffix(".log")
     entry.write_atomically(source_path, source.render().encode())
     _log.warning("jitkv: compiling %s", path.stem)
     start = time.monotonic()
-    # ninja and the shell cannot take every path, so an unusual cache builds in the system's folder.
-    beside = path.parent if re.fullmatch(r"[\w./+-]+", os.fspath(path.parent)) else None
+    # load() cannot take every path and may need locks, so an unusual cache builds in the system's
+    # temporary folder.
+    beside = (
+        path.parent if has_lock and re.fullmatch(r"[\w./+-]+", os.fspath(path.parent)) else None
+    )
     with tempfile.TemporaryDirectory(".build", f"{path.stem}.", beside, True) as folder:
         try:
             library = compile_source(source, Path(folder))

@@ -61,7 +61,7 @@ def _entries():
     ):
         model = Model((LatentLayer(query_heads=heads),))
         engine = Engine(model, torch.bfloat16, cache, 64, "BN(2D)", "tensor")
-        kernels = ["write", "decode", *["gather"] * (cache == "fp8_ds_mla")]
+        kernels = ["write", "decode", "decode_wide", *["gather"] * (cache == "fp8_ds_mla")]
         entries[f"latent-{cache}".replace("torch.", "")] = (engine.calls, kernels, variant)
     return entries
 

@@ -17,7 +17,7 @@ TIMEOUT_SECONDS = 240
 
 # Forking from a server that has imported torch saves each process two seconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch.utils.cpp_extension", "jinja2", "pytest", "jitkv"])
+_context.set_forkserver_preload(["setuptools", "jinja2", "pytest", "jitkv"])
 
 _COMPILER = """#!/bin/sh
 root={root}

@@ -142,14 +142,23 @@ def test_a_waiter_outlasts_an_owner_that_hangs(sandbox):
 
 
 def write_without_locks(code):
-    with mock.patch.object(fcntl, "flock", side_effect=OSError(code, os.strerror(code))):
+    real_flock = fcntl.flock
+
+    def flock(file, operation):
+        descriptor = file if isinstance(file, int) else file.fileno()
+        if os.readlink(f"/proc/self/fd/{descriptor}").startswith(os.environ["JITKV_CACHE_DIR"]):
+            raise OSError(code, os.strerror(code))
+        real_flock(file, operation)
+
+    with mock.patch.object(fcntl, "flock", flock):
         write_and_check()
 
 
 def test_locks_that_fail_as_on_network_file_systems(sandbox):
     codes = (errno.ENOLCK, errno.ESTALE, errno.ENOSYS)
     for process in [sandbox.start(write_without_locks, code) for code in codes]:
-        process.finish()
+        output = process.finish()
+        assert "without the lock" in output or "compiling" not in output
     assert [entry.is_whole(library) for library in sandbox.libraries()] == [True]
 
 

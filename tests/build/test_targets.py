@@ -81,7 +81,10 @@ def test_the_matrix(arch, name, tmp_path):
                 assert source.name not in matrix.WRITES, "a write must wait before it reads"
         code = "\n".join(line for kernel in kernels for line in kernel.instructions)
         check_wide_accesses(name, source, code)
-        if source.name == "decode":
+        if chosen.platform == "cuda" and source.name == "write":
+            # A load that sinks behind the test of the slot costs half a microsecond.
+            assert not re.search(r"LDG\S*128", code[code.rindex("PREEXIT") :])
+        if source.name in ("decode", "decode_wide"):
             assert re.search(MATRIX_INSTRUCTION[chosen.platform], code)
 
 
@@ -99,7 +102,8 @@ def all_sources(chosen):
 
 def test_every_kernel_is_in_the_matrix():
     templates = {path.name.removesuffix(".gpu.h") for path in TEMPLATES.glob("kernels/*.gpu.h")}
-    assert {source.name for source in all_sources(Target("hip", "gfx942"))} == templates
+    sources = [*all_sources(Target("hip", "gfx942")), *all_sources(Target("cuda", "sm_90", 13))]
+    assert {source.name for source in sources} == templates
 
 
 def test_hipify_changes_and_writes_nothing(tmp_path):

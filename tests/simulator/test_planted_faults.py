@@ -42,9 +42,7 @@ def test_a_32_lane_assumption_is_caught():
 
 def test_an_out_of_bounds_store_is_caught():
     with (
-        planting(
-            "if (in_range(slot, slots.limit)) return slot;", "if (slot >= 0) return slot + 1;"
-        ),
+        planting("(slot / page_size)", "(slot / page_size + 1)"),
         pytest.raises(RuntimeError, match="out-of-bounds store"),
     ):
         write_rows_that_span_a_wave()
