@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import threading
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ _TORCH_LIBRARIES = (
     *("c10", "c10_cuda", "c10_hip"),
     *("torch", "torch_cpu", "torch_cuda", "torch_hip", "torch_python"),
 )
+_importing = threading.Lock()
 _building = contextvars.ContextVar("building", default=False)
 
 
@@ -50,9 +52,8 @@ def _compile(source: Source, folder: Path) -> Path:
         link.append("-L.")
     if source.target.platform == "cuda":
         # NVIDIA's wheels leave out the name that the linker looks for.
-        for runtime in Path(extension.CUDA_HOME).glob(
-            f"lib/libcudart.so.{source.target.runtime_major}"
-        ):
+        runtime = Path(extension.CUDA_HOME, f"lib/libcudart.so.{source.target.runtime_major}")
+        if runtime.exists():
             (folder / "libcudart.so").symlink_to(runtime)
     # load() remembers names: it would skip the retry of a failed build, and rename a second build.
     name = f"jitkv_{source.name}_{uuid.uuid4().hex}"
@@ -83,7 +84,8 @@ def _extension_for(target: Target) -> Any:
     assert spec and spec.loader
     private: Any = importlib.util.module_from_spec(spec)
     logging.getLogger(spec.name).addFilter(_is_of_interest)
-    spec.loader.exec_module(private)
+    with _importing:  # two threads in one circular import can see its modules half made
+        spec.loader.exec_module(private)
     private.torch = _TorchFor(target)
     private.IS_HIP_EXTENSION = is_hip = target.platform == "hip"
     if not target.is_gpu:

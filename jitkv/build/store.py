@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -51,7 +52,8 @@ def ensure_all(sources: Sequence[Source]) -> None:
     """Builds whichever are missing, side by side."""
     if missing := [source for source in sources if not _find(source)]:
         _require_jit(missing[-1])  # any `jitkv warm` builds the dispatcher, which comes first
-        build_all(missing)
+        if threading.main_thread().is_alive():  # after it, Python starts no pool; `load` builds
+            build_all(missing)
 
 
 def build_all(sources: Sequence[Source], progress: bool = False) -> list[Path]:
@@ -160,9 +162,8 @@ def _build(source: Source, path: Path, has_lock: bool) -> None:
     start = time.monotonic()
     # load() cannot take every path and may need locks, so an unusual cache builds in the system's
     # temporary folder.
-    beside = (
-        path.parent if has_lock and re.fullmatch(r"[\w./+-]+", os.fspath(path.parent)) else None
-    )
+    is_usual = has_lock and re.fullmatch(r"[\w./+-]+", os.fspath(path.parent))
+    beside = path.parent if is_usual else None
     with tempfile.TemporaryDirectory(".build", f"{path.stem}.", beside, True) as folder:
         try:
             library = compile_source(source, Path(folder))

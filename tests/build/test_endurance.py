@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+import jitkv
 from jitkv.build import entry, store, upkeep
 from jitkv.ops.registry import Op
 from tests.build.processes import TIMEOUT_SECONDS, wait_until
@@ -45,6 +46,25 @@ def test_100_000_warm_calls_never_plan_or_build_and_memory_is_flat(real_backend)
         grown = resident_bytes() - before
     assert pools[0][0, 0].eq(1).all()
     assert grown < 1_600_000, "the smallest leak, 16 bytes a call, would come to this much"
+
+
+def test_no_size_of_a_batch_pool_or_table_needs_another_kernel(real_backend):
+    def serve(requests, pages, columns, layer):
+        rows = torch.ones(requests, 2, 64, dtype=torch.bfloat16, device=real_backend.device)
+        pool, indices = (
+            rows.new_zeros(pages, 3, 2, 16, 2, 64),
+            torch.arange(requests + 1).to(rows.device),
+        )
+        table, where = indices.new_zeros(requests, columns), {"layout": "BL2NHD", "layer": layer}
+        jitkv.write(rows, rows, pool, None, indices[:-1], **where)
+        jitkv.gather(pool, None, table, indices, rows, rows.clone(), **where)
+        assert jitkv.decode(rows, pool, None, table, indices[1:].clamp(max=16), **where).eq(1).all()
+
+    serve(2, 8, 3, 0)
+    loaded = set(store._opened)
+    for sizes in [(1, 1, 1, 2), (77, 9, 1, 1), (300, 500, 4000, 2)]:
+        serve(*sizes)
+    assert set(store._opened) == loaded
 
 
 @pytest.mark.slow

@@ -228,3 +228,33 @@ else:
     assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", program], env=sandbox.environment, check=True)
+
+
+def write_first_inside_a_capture():
+    key, slots = torch.ones(1, 2, 64, device="cuda"), torch.tensor([3], device="cuda")
+    pool, graph = torch.zeros(2, 8, 16, 2, 64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        jitkv.write(key, key, pool[0], pool[1], slots)
+    key.fill_(2), slots.fill_(17)
+    graph.replay()
+    assert pool[:, 1, 1].eq(2).all() and pool.count_nonzero() == 256
+
+
+def test_the_first_call_may_come_inside_a_capture(gpu, sandbox):
+    assert "compiled write-" in sandbox.run(write_first_inside_a_capture)
+    assert "compil" not in sandbox.run(write_first_inside_a_capture)
+
+
+def test_the_first_call_may_come_after_the_main_thread_has_ended(sandbox):
+    program = """
+import threading
+from tests.build.processes import write_and_check
+def serve():
+    threading.main_thread().join()
+    write_and_check()
+    print("served")
+threading.Thread(target=serve).start()
+"""
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, env=sandbox.environment, capture_output=True, text=True)
+    assert done.stdout == "served\n", done.stderr
