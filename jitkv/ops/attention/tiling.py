@@ -132,7 +132,7 @@ def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
         ring_bytes = (budget - query_bytes) // waves - product_bytes
         if ring_bytes >= max(2 * stage_bytes, result_bytes):
             break
-    stages, ways = min(ring_bytes // stage_bytes, 6), waves // slices // units
+    stages, ways = min(ring_bytes // stage_bytes, 4), waves // slices // units
     return Tiling(rows, heads, queries, units, ways, slices, stages, 1, ways, ways, shared_kib)
 
 

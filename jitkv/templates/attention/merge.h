@@ -21,7 +21,7 @@ struct alignas(64) Partial {
 // A block's share of the workspace. Only its first and last piece can be less than a whole pass.
 struct BlockResults {
   Handover handover;
-  Partial continued, begun;
+  Partial continued, begun;  // the merge counts on this order
 };
 
 // Stores the first `count` values, which only an odd width makes fewer than four.
@@ -120,8 +120,12 @@ JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
       JITKV_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         const uint32_t piece = next + i * turns;
-        const Partial& partial = piece ? pieces[piece * kChunkBlocks].continued : pieces->begun;
-        loaded[i] = piece < pass.pieces ? Mean{partial.quads[quad], partial.lse[line], 1} : kEmpty;
+        // A piece past the last reads that one again and gets no weight: this needs no branch.
+        const uint32_t offset = piece ? lesser<uint32_t>(piece, pass.pieces - 1) * kChunkBlocks * uint32_t(sizeof(BlockResults))
+                                      : sizeof(Partial);
+        const Partial& partial = at<Partial>(reinterpret_cast<char*>(&pieces->continued) + offset);
+        const float lse = partial.lse[line];
+        loaded[i] = {partial.quads[quad], piece < pass.pieces ? lse : -bits_float(kInfinityBits), 1};
       }
       mean.add(loaded);
     }

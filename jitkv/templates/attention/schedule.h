@@ -32,7 +32,11 @@ struct Cut {
     const auto most_work = [&] { return p.tokens * ((longest >> grain_bits) + 1 + (p.tiling.pass_cost >> grain_bits)); };
     while (most_work() > INT32_MAX) ++grain_bits;
     least_size = p.tiling.least_chunk, pass_cost = p.tiling.pass_cost >> grain_bits;
-    chunks = lesser(most_chunks, ceil_div(most_work(), least_size));
+    // With equal lengths, a count that suits the batch makes no block start a second request.
+    const int64_t requests = greater(p.requests, 1);
+    const int64_t even = requests <= most_chunks ? most_chunks / requests * requests
+                                                 : ceil_div(requests, ceil_div(requests, most_chunks));
+    chunks = lesser(even * 16 >= most_chunks * 15 ? even : most_chunks, ceil_div(most_work(), least_size));
     reciprocal = UINT32_MAX / chunks;
   }
 

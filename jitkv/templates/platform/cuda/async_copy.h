@@ -12,6 +12,23 @@ JITKV_DEVICE void copy_16_async(char* target, char* source, bool exists) {
                ::"r"(shared_address(target)), "l"(source), "r"(uint32_t(exists)) : "memory");
 }
 
+// The same for bytes that are read once, to `offset` bytes past `target`. They leave L2 first, so
+// tables and code stay there. Before CUDA 13.4, ptxas makes an illegal instruction of this copy if
+// it can take a uniform term out of the target; it cannot see through the min.
+JITKV_DEVICE void stream_16_async(char* target, uint32_t offset, char* source, bool exists) {
+#if JITKV_SM == 90
+  uint32_t address;
+  asm("min.u32 %0, %1, 0x7fffffff;" : "=r"(address) : "r"(shared_address(target)));
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; "
+               "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;}"
+               ::"r"(address + offset), "l"(source), "r"(uint32_t(exists)), "l"(policy) : "memory");
+#else
+  copy_16_async(target + offset, source, exists);
+#endif
+}
+
 JITKV_DEVICE void copy_4_async(float* target, char* source, bool exists) {
   asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, skip;}"
                ::"r"(shared_address(target)), "l"(source), "r"(uint32_t(exists)) : "memory");

@@ -81,8 +81,11 @@ struct alignas(16) Panel {
       for (int v = 0; v < kVectors; v += kRowLanes) {
         if (kVectors % kRowLanes && v + vector >= kVectors) continue;
         // Spelled so that the constant part stands out: the swizzle repeats every 8 tokens.
-        char* const target = find(token - first + first % 8, vector * 16) + offset(first / 8 * 8, v * 16);
-        copy_16_async(target, row + v * 16, tile.mask >> (token - first) & (1 << first));
+        char* const target = find(token - first + first % 8, vector * 16);
+        const uint32_t further = offset(first / 8 * 8, v * 16);
+        const bool exists = tile.mask >> (token - first) & (1 << first);
+        if (kHeadUnits == 1) stream_16_async(target, further, row + v * 16, exists);
+        else copy_16_async(target + further, row + v * 16, exists);
       }
     }
   }
