@@ -5,13 +5,14 @@ import torch
 
 import jitkv
 from jitkv import reference
-from jitkv.build import target
+from jitkv.build.target import Target
 from jitkv.ops.registry import plan_for
 from tests.attention.batches import BF16, DS_MLA, FP32, Model, assert_close, moved_to_meta
 from tests.attention.test_models import EVERYWHERE, ON_A_GPU
 from tests.oracle import moved
 
 MODEL, LATENT = Model(), Model(4, 1, 80, 64, layout="BND")
+SM_90, GFX942 = Target("cuda", "sm_90", 13), Target("hip", "gfx942", 7)
 DECODE = ("query", "key_cache", "value_cache", "page_table", "seq_lens")
 DECODE_MLA = ("query", "cache", "page_table", "seq_lens", "softmax_scale")
 
@@ -74,12 +75,12 @@ def test_no_requests(backend):
     assert jitkv.decode(query[:0], keys, values, table[:0], lengths[:0]).shape == (0, 8, 64)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-def test_which_kernel_serves_what(arch):
+@pytest.mark.parametrize("target", [SM_90, GFX942], ids=lambda target: target.arch)
+def test_which_kernel_serves_what(target):
     def kernel(model):
         op, *call = model.call([20])
         args, options = moved_to_meta(*call)
-        return plan_for(target.named(arch), op, *args, **options).sources()[0].name
+        return plan_for(target, op, *args, **options).sources()[0].name
 
     models = EVERYWHERE | ON_A_GPU
     plain = {name for name, model in models.items() if kernel(model) == "decode_plain"}
@@ -94,7 +95,7 @@ def test_which_kernel_serves_what(arch):
 def test_batch_and_options_need_no_new_build():
     def source(lengths, **options):
         args, options = moved_to_meta(*MODEL.call(lengths, **options)[1:])
-        return plan_for(target.named("sm_90"), "decode", *args, **options).sources()[0]
+        return plan_for(SM_90, "decode", *args, **options).sources()[0]
 
     options = {"window": 9, "sink_tokens": 2, "softcap": 3.0, "sinks": torch.zeros(8, dtype=FP32)}
     assert source([3]) == source([900, 1, 7], page_scale=4, page_offset=3, **options)
