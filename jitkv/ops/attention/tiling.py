@@ -104,8 +104,9 @@ def _plain(problem: Problem) -> Tiling:
 def _wide(problem: Problem) -> Tiling:
     rows, heads, queries, _ = _share_rows(problem, 64, 64)
     return Tiling(
-        rows, heads, queries, 1, 4, 2, 2, 1, 4, least_chunk=1, grain_bits=2, merge_parts=8
-    )
+        rows, heads, queries, units=1, ways=4, slices=2, stages=2, occupancy=1, pass_cost=8,
+        least_chunk=1, grain_bits=2, merge_parts=8,
+    )  # fmt: skip
 
 
 def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
@@ -133,7 +134,10 @@ def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
         if ring_bytes >= max(2 * stage_bytes, result_bytes):
             break
     stages, ways = min(ring_bytes // stage_bytes, 4), waves // slices // units
-    return Tiling(rows, heads, queries, units, ways, slices, stages, 1, ways, ways, shared_kib)
+    return Tiling(
+        rows, heads, queries, units, ways, slices, stages, occupancy=1, pass_cost=4,
+        least_chunk=ways, shared_kib=shared_kib, merge_parts=4 if problem.is_latent else 2,
+    )  # fmt: skip
 
 
 def _stage_bytes(problem: Problem, slices: int) -> int:

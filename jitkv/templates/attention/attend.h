@@ -12,7 +12,8 @@ struct BlockMemory {
   } waves[kWaves];
   Tiles::Common common;
   // Two sets, so that a wave may write the next tile's while others still read the last.
-  alignas(16) float products[kSlices > 1 ? 2 : 1][kSlices > 1 ? kWaves : 1][kSlices > 1 ? kLaneRows : 1][kWaveSize][kLaneTokens];
+  alignas(16) float products[kSlices > 1 ? 2 : 1][kSlices > 1 ? kWaves : 1]
+                            [kSlices > 1 ? kLaneRows : 1][kWaveSize][kLaneTokens];
   struct {
     float base, total;
   } softmax[kWaves][kRows];
@@ -28,7 +29,8 @@ JITKV_DEVICE void sync_ways() {
 }
 
 // Each slice has a part of every product. All add them in one order, and so get the same bits.
-JITKV_DEVICE void add_slices(const Role& role, BlockMemory& memory, uint32_t set, Scores& products) {
+JITKV_DEVICE void add_slices(const Role& role, BlockMemory& memory, uint32_t set,
+                             Scores& products) {
   using Run = AlignedWords<kLaneTokens>;
   const auto run = [&](uint32_t slice, int j) -> Run& {
     return *reinterpret_cast<Run*>(memory.products[set][role.team * kSlices + slice][j][role.lane]);
@@ -48,16 +50,19 @@ JITKV_DEVICE void add_slices(const Role& role, BlockMemory& memory, uint32_t set
       const Run part = run(slice, j);
       JITKV_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) {
-        products[j][i] = slice ? products[j][i] + bits_float(part.words[i]) : bits_float(part.words[i]);
+        products[j][i] =
+            slice ? products[j][i] + bits_float(part.words[i]) : bits_float(part.words[i]);
       }
     }
   }
 }
 
 // Joins the ways, normalises, and stores: to `partial`, or to the output if the piece is whole.
-JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& piece, const Tiles& tiles,
-                               Softmax& softmax, float value_scale, BlockMemory& memory, Partial& partial) {
-  const bool speaks_for_row = tiles.token(0) == 0 && role.lane < Tiles::kTokenLanes * Tiles::kTokenLaneStride;
+JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& piece,
+                               const Tiles& tiles, Softmax& softmax, float value_scale,
+                               BlockMemory& memory, Partial& partial) {
+  const bool speaks_for_row =
+      tiles.token(0) == 0 && role.lane < Tiles::kTokenLanes * Tiles::kTokenLaneStride;
   const auto line = [&](int row) { return row * kUnits + role.team % kUnits; };
   JITKV_UNROLL
   for (int j = 0; j < kLaneRows; ++j) {
@@ -65,7 +70,8 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
     for (int mask = 1; mask < Tiles::kTokenLanes; mask *= 2) {
       softmax.total[j] += shuffle_xor(softmax.total[j], mask * Tiles::kTokenLaneStride);
     }
-    if (kWays > 1 && speaks_for_row) memory.softmax[role.wave][tiles.row(j)] = {softmax.base[j], softmax.total[j]};
+    if (kWays > 1 && speaks_for_row)
+      memory.softmax[role.wave][tiles.row(j)] = {softmax.base[j], softmax.total[j]};
   }
   sync_ways();
 
@@ -78,7 +84,8 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
                                 : -bits_float(kInfinityBits);
     float base = fmaxf(softmax.base[j], sink);
     JITKV_UNROLL
-    for (int way = 0; way < kWays && kWays > 1; ++way) base = fmaxf(base, memory.softmax[role.peer(way)][row].base);
+    for (int way = 0; way < kWays && kWays > 1; ++way)
+      base = fmaxf(base, memory.softmax[role.peer(way)][row].base);
     const float shrink = fast_exp2(softmax.base[j] - base);
     float total = fast_exp2(sink - base) + (kWays > 1 ? 0 : softmax.total[j] * shrink);
     JITKV_UNROLL
@@ -104,18 +111,22 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
   const uint32_t quads = (kPassQueries == 1 ? 1 : piece.pass.count) * kUnitHeads * kSliceQuads;
 #pragma unroll 4
   for (uint32_t i = role.way * kWaveSize + role.lane; i < quads; i += kWays * kWaveSize) {
-    const uint32_t row = i / kSliceQuads, quad = i % kSliceQuads, column = role.slice * kSliceQuads + quad;
+    const uint32_t row = i / kSliceQuads, quad = i % kSliceQuads,
+                   column = role.slice * kSliceQuads + quad;
     if (kGroupHeads % kUnitHeads && !role.unit.has(row, piece.pass)) continue;
     Quad sum = memory.waves[role.peer(0)].result[row][quad];
     JITKV_UNROLL
-    for (int way = 1; way < kWays; ++way) sum = sum + memory.waves[role.peer(way)].result[row][quad];
-    if (piece.is_whole) store_output(p, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * column, sum);
+    for (int way = 1; way < kWays; ++way)
+      sum = sum + memory.waves[role.peer(way)].result[row][quad];
+    if (piece.is_whole)
+      store_output(p, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * column, sum);
     else partial.quads[line(row) * kRowQuads + column] = sum;
   }
   sync_ways();
 }
 
-JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
+JITKV_RESIDENT_KERNEL(kThreads)
+void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
   BlockMemory& memory = block_memory<BlockMemory>();
   const Role role;
   wait_for_previous_kernel();
@@ -143,7 +154,8 @@ JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, Blo
       to_masked_logits(p, tiles, piece.pass, cursor.first_token(step), mask, key_scale, scores);
       softmax.add(tiles, scores);
     }
-    finish_piece(p, role, piece, tiles, softmax, value_scale, memory, piece.from ? own.continued : own.begun);
+    finish_piece(p, role, piece, tiles, softmax, value_scale, memory,
+                 piece.from ? own.continued : own.begun);
   });
   if (Params::is_ragged) clear_unowned_rows(p);
 }

@@ -1,5 +1,6 @@
 // What both vendors' matrix instructions have in common. Keys are the left operand and queries the
-// right one, so a few query heads waste little. One step covers 16 dims, four to each of four lanes.
+// right one, so a few query heads waste little. One step covers 16 dims, four to each of four
+// lanes.
 #pragma once
 #include "attention/pages.h"
 #include "common/scaling.h"
@@ -34,12 +35,14 @@ struct QueryFragment {
   JITKV_DEVICE void load(const Params& p, const Role& role, Queries pass, int row, uint32_t quarter,
                          uint32_t first_dim) {
     const bool exists = role.unit.has(row, pass);
-    char* const start = row_address(p.query, pass.first_row + query_of(row), role.unit.head(row), first_dim);
+    char* const start =
+        row_address(p.query, pass.first_row + query_of(row), role.unit.head(row), first_dim);
     for_each_run<F, kWidth>(quarter, [&](int step, uint32_t dim, auto dims) {
       constexpr int kDims = decltype(dims)::value, kAccess = lesser<int>(Query::access, kDims);
       Pack<Query::format, kDims> run;
       if (exists) {
-        run = run.template load<kAccess>([&](int i) { return start + (dim + i) * p.query.dim_stride; });
+        run = run.template load<kAccess>(
+            [&](int i) { return start + (dim + i) * p.query.dim_stride; });
       }
       JITKV_UNROLL
       for (int w = 0; w < kDims / 2; ++w) words[2 * step + w] = run.words[w];
@@ -55,7 +58,8 @@ struct QueryFragment {
     } else {
       float largest = 0x1p-100f;
       JITKV_UNROLL
-      for (int w = 0; w < kWords; ++w) largest = fmaxf(largest, fmaxf(fabsf(low(w)), fabsf(high(w))));
+      for (int w = 0; w < kWords; ++w)
+        largest = fmaxf(largest, fmaxf(fabsf(low(w)), fabsf(high(w))));
       const uint32_t exponent = float_bits(max_over_lanes<4, kQuarterStride>(largest)) >> 23;
       const float shift = bits_float((254 + 14 - exponent) << 23);
       JITKV_UNROLL

@@ -29,8 +29,12 @@ struct Tile {
 class TileCursor {
  public:
   JITKV_DEVICE TileCursor(const Params& p, const Role& role, FaultSink sink, const Piece& piece)
-      : p_(p), sink_(sink), lane_(role.lane), list_(Visible::to(p, piece.pass)),
-        table_row_(p.table.address + piece.request * p.table.row_stride), from_(piece.from + role.way) {
+      : p_(p),
+        sink_(sink),
+        lane_(role.lane),
+        list_(Visible::to(p, piece.pass)),
+        table_row_(p.table.address + piece.request * p.table.row_stride),
+        from_(piece.from + role.way) {
     count_ = ceil_div<uint32_t>(greater(lesser(piece.to, list_.count) - from_, 0), kWays);
     request_entry(0);
   }
@@ -48,7 +52,8 @@ class TileCursor {
       request_entry(step + kBatchTiles);
     }
     const uint32_t first = first_token(step), first_lane = step % kBatchTiles * kTileRuns;
-    const uint32_t token = lane_ % kTileTokens, page = shuffle(page_, first_lane + token / kRunTokens);
+    const uint32_t token = lane_ % kTileTokens,
+                   page = shuffle(page_, first_lane + token / kRunTokens);
     const uint32_t mask = ballot(int(page) >= 0) & ballot(list_.visible.meets(first + token, 1));
     return {first, mask & 0xffff, kTileRuns == 1 ? page : page_, first_lane};
   }

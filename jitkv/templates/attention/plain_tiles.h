@@ -24,7 +24,8 @@ class Tiles {
       : p_(p), role_(role), memory_(memory) {
     for (int row = 0; row < kRows; ++row) {
       for (int dim = role.lane; dim < Key::width + Tail::width; dim += kWaveSize) {
-        char* const source = row_address(p.query, pass.first_row + query_of(row), role.unit.head(row), dim);
+        char* const source =
+            row_address(p.query, pass.first_row + query_of(row), role.unit.head(row), dim);
         memory.query[row][dim] = role.unit.has(row, pass) ? load_float<Query::format>(source) : 0.f;
       }
     }
@@ -47,14 +48,16 @@ class Tiles {
     }
     JITKV_UNROLL
     for (int j = 0; j < kRows; ++j) {
-      for (int mask = kTileTokens; mask < kWaveSize; mask *= 2) sums[j] += shuffle_xor(sums[j], mask);
+      for (int mask = kTileTokens; mask < kWaveSize; mask *= 2)
+        sums[j] += shuffle_xor(sums[j], mask);
       products[j][0] = sums[j];
     }
   }
 
   JITKV_DEVICE float value_scale(int) { return tile_.has(token(0)) ? token_scale(p_.value) : 0.f; }
 
-  JITKV_DEVICE void add_values(float (&weights)[kLaneRows][kLaneTokens], float (&sums)[kLaneRows][kLaneDims]) {
+  JITKV_DEVICE void add_values(float (&weights)[kLaneRows][kLaneTokens],
+                               float (&sums)[kLaneRows][kLaneDims]) {
 #pragma unroll 4
     for (int token = 0; token < kTileTokens; ++token) {
       const Place place = tile_.place(token);
@@ -63,7 +66,8 @@ class Tiles {
       for (int j = 0; j < kRows; ++j) weight[j] = shuffle(weights[j][0], token);
       JITKV_UNROLL
       for (int k = 0; k < kLaneDims; ++k) {
-        const float value = tile_.has(token) && dim(k) < kSliceValues ? read(p_.value, place, dim(k)) : 0.f;
+        const float value =
+            tile_.has(token) && dim(k) < kSliceValues ? read(p_.value, place, dim(k)) : 0.f;
         JITKV_UNROLL
         for (int j = 0; j < kRows; ++j) sums[j][k] += weight[j] * value;
       }
@@ -75,7 +79,9 @@ class Tiles {
   JITKV_DEVICE float read(const Side& side, Place place, uint32_t dim) const {
     const uint32_t head = role_.unit.kv_head();
     const float value = load_float<kFormatOf<Side>>(cache_address(side.cache, place, head, dim));
-    return Side::has_tile_scales ? value * at<float>(tile_scale_address(side.cache, place, head, dim)) : value;
+    return Side::has_tile_scales
+               ? value * at<float>(tile_scale_address(side.cache, place, head, dim))
+               : value;
   }
 
   template <class Side>

@@ -29,14 +29,18 @@ struct Cut {
 
   Cut(const Params& p, int64_t most_chunks) : grain_bits(p.tiling.grain_bits) {
     const int64_t longest = p.longest / kTileTokens;
-    const auto most_work = [&] { return p.tokens * ((longest >> grain_bits) + 1 + (p.tiling.pass_cost >> grain_bits)); };
+    const auto most_work = [&] {
+      return p.tokens * ((longest >> grain_bits) + 1 + (p.tiling.pass_cost >> grain_bits));
+    };
     while (most_work() > INT32_MAX) ++grain_bits;
     least_size = p.tiling.least_chunk, pass_cost = p.tiling.pass_cost >> grain_bits;
     // With equal lengths, a count that suits the batch makes no block start a second request.
     const int64_t requests = greater(p.requests, 1);
-    const int64_t even = requests <= most_chunks ? most_chunks / requests * requests
-                                                 : ceil_div(requests, ceil_div(requests, most_chunks));
-    chunks = lesser(even * 16 >= most_chunks * 15 ? even : most_chunks, ceil_div(most_work(), least_size));
+    const int64_t even = requests <= most_chunks
+                             ? most_chunks / requests * requests
+                             : ceil_div(requests, ceil_div(requests, most_chunks));
+    chunks = lesser(even * 16 >= most_chunks * 15 ? even : most_chunks,
+                    ceil_div(most_work(), least_size));
     reciprocal = UINT32_MAX / chunks;
   }
 
@@ -116,7 +120,8 @@ JITKV_DEVICE Chunk find_chunk(const Params& p, const Role& role, FaultSink sink,
     if (role.lane >= step) through += below;
   }
   if (role.lane == kWaveSize - 1) memory.wave_sums[role.wave] = through;
-  if (threadIdx.x == 0) memory.found.request = p.requests;  // starts out of order may leave no finder
+  if (threadIdx.x == 0)
+    memory.found.request = p.requests;  // starts out of order may leave no finder
   __syncthreads();
   JITKV_UNROLL
   for (uint32_t wave = 0; wave < kWaves; ++wave) {
@@ -142,29 +147,36 @@ JITKV_DEVICE Chunk find_chunk(const Params& p, const Role& role, FaultSink sink,
 // Calls attend(piece, hand_over) for each piece of the chunk. It must call hand_over(), which is
 // slow, at a time when it would otherwise wait.
 template <class Attend>
-JITKV_DEVICE void for_each_piece(const Params& p, const Cut& cut, Chunk chunk, Handover& handover, Attend attend) {
+JITKV_DEVICE void for_each_piece(const Params& p, const Cut& cut, Chunk chunk, Handover& handover,
+                                 Attend attend) {
   const bool hands_over = threadIdx.x == 0;
   if (hands_over) handover = {};
   Cursor& at = chunk.at;
   while (at.position < chunk.end && at.request < uint32_t(p.requests)) {
     const Extent extent(p, cut, at.queries);
-    uint32_t pass = extent.passes > 1 && chunk.begin > at.position ? (chunk.begin - at.position) / extent.stride : 0;
+    uint32_t pass = extent.passes > 1 && chunk.begin > at.position
+                        ? (chunk.begin - at.position) / extent.stride
+                        : 0;
     for (; pass < extent.passes; ++pass) {
       const uint32_t start = at.position + pass * extent.stride;
       if (start >= chunk.end) break;
-      const uint32_t from = greater(chunk.begin, start) - start, to = lesser(chunk.end - start, extent.grains);
+      const uint32_t from = greater(chunk.begin, start) - start,
+                     to = lesser(chunk.end - start, extent.grains);
       if (from >= to) continue;
       const Queries queries = at.queries.part(pass * kPassQueries, kPassQueries);
-      const Piece piece = {int(at.request), queries, int(from << cut.grain_bits), int(to << cut.grain_bits),
-                           from == 0 && to == extent.grains};
+      const Piece piece = {int(at.request), queries, int(from << cut.grain_bits),
+                           int(to << cut.grain_bits), from == 0 && to == extent.grains};
       attend(piece, [&] {
         if (from == 0 || !hands_over) return;
-        const int before = ceil_div(from, chunk.size), onwards = ceil_div(extent.grains - from, chunk.size);
-        handover = {int(blockIdx.x / kChunkBlocks) - before, before + onwards, queries.first_row, queries.count};
+        const int before = ceil_div(from, chunk.size),
+                  onwards = ceil_div(extent.grains - from, chunk.size);
+        handover = {int(blockIdx.x / kChunkBlocks) - before, before + onwards, queries.first_row,
+                    queries.count};
       });
     }
     at.position += extent.size();
-    if (++at.request < uint32_t(p.requests) && at.position < chunk.end) at.queries = read_request(p, at.request);
+    if (++at.request < uint32_t(p.requests) && at.position < chunk.end)
+      at.queries = read_request(p, at.request);
   }
 }
 

@@ -71,14 +71,17 @@ struct Role {
   Unit unit{int(blockIdx.x % kChunkBlocks * kUnits + team % kUnits)};
 
   // The wave that has this unit and slice in another way.
-  JITKV_DEVICE uint32_t peer(uint32_t other) const { return wave + (other - way) * kUnits * kSlices; }
+  JITKV_DEVICE uint32_t peer(uint32_t other) const {
+    return wave + (other - way) * kUnits * kSlices;
+  }
 };
 
 // The address of a side's scale for one token of this wave's slice.
 template <class Side>
 JITKV_DEVICE char* token_scale_address(const Side& side, Place place, const Role& role) {
   const uint32_t head = role.unit.kv_head();
-  if (Side::has_tile_scales) return tile_scale_address(side.cache, place, head, role.slice * kSliceKeys);
+  if (Side::has_tile_scales)
+    return tile_scale_address(side.cache, place, head, role.slice * kSliceKeys);
   return scale_address(side.scale, place, head);
 }
 

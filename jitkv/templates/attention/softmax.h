@@ -4,12 +4,14 @@
 
 namespace jitkv {
 
-constexpr int kLaneRows = Tiles::kLaneRows, kLaneTokens = Tiles::kLaneTokens, kLaneDims = Tiles::kLaneDims;
+constexpr int kLaneRows = Tiles::kLaneRows, kLaneTokens = Tiles::kLaneTokens,
+              kLaneDims = Tiles::kLaneDims;
 using Scores = float[kLaneRows][kLaneTokens];
 
 // Turns products into logits, and those of keys that a row does not see into -inf.
-JITKV_DEVICE void to_masked_logits(const Params& p, const Tiles& tiles, Queries pass, int first_token,
-                                   uint32_t mask, float key_scale, Scores& scores) {
+JITKV_DEVICE void to_masked_logits(const Params& p, const Tiles& tiles, Queries pass,
+                                   int first_token, uint32_t mask, float key_scale,
+                                   Scores& scores) {
   const auto convert = [&] {
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
@@ -63,7 +65,8 @@ struct Softmax {
       peaks[j] = base[j];
       JITKV_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) {
-        peaks[j] = fmaxf(peaks[j], Value::has_token_scales ? logits[j][i] + exponents[i] : logits[j][i]);
+        peaks[j] =
+            fmaxf(peaks[j], Value::has_token_scales ? logits[j][i] + exponents[i] : logits[j][i]);
       }
       is_outgrown |= peaks[j] > base[j] + kSlack;
     }

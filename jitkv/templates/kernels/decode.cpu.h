@@ -15,8 +15,9 @@ template <class Side>
 void read_row(const Side& side, Place place, uint32_t head, float* row) {
   const int64_t step = side.has_tile_scales ? kTileWidth : side.width;
   for (int64_t first = 0; first < side.width; first += step) {
-    const float scale = side.has_tile_scales ? at<float>(tile_scale_address(side.cache, place, head, first))
-                                             : load_scale(side.scale, place, head);
+    const float scale = side.has_tile_scales
+                            ? at<float>(tile_scale_address(side.cache, place, head, first))
+                            : load_scale(side.scale, place, head);
     for_each_cached(side.cache, place, head, first, first + step, [=](int64_t dim, char* source) {
       row[dim] = load_float<decltype(side.cache)::format>(source) * scale;
     });
@@ -39,19 +40,31 @@ inline float dot(const float* a, const float* b, int64_t size) {
 class Group {
  public:
   Group(const Params& p, int token, uint32_t kv_head)
-      : p_(p), token_(token), kv_head_(kv_head), heads_(p.query_heads / p.kv_heads),
-        key_size_(p.key.width + p.tail.width), value_size_(p.value.width), query_(heads_ * key_size_),
-        key_(key_size_), values_(kBatchKeys * value_size_), logits_(heads_ * kBatchKeys),
-        batch_sum_(value_size_), sums_(heads_ * value_size_), base_(heads_, kLowestScore), total_(heads_) {
+      : p_(p),
+        token_(token),
+        kv_head_(kv_head),
+        heads_(p.query_heads / p.kv_heads),
+        key_size_(p.key.width + p.tail.width),
+        value_size_(p.value.width),
+        query_(heads_ * key_size_),
+        key_(key_size_),
+        values_(kBatchKeys * value_size_),
+        logits_(heads_ * kBatchKeys),
+        batch_sum_(value_size_),
+        sums_(heads_ * value_size_),
+        base_(heads_, kLowestScore),
+        total_(heads_) {
     for (int64_t h = 0; h < heads_; ++h) {
       for (int64_t dim = 0; dim < key_size_; ++dim) {
-        query_[h * key_size_ + dim] = load_float<decltype(p.query)::format>(row_address(p.query, token, head(h), dim));
+        query_[h * key_size_ + dim] =
+            load_float<decltype(p.query)::format>(row_address(p.query, token, head(h), dim));
       }
     }
   }
 
   void add_keys(int request, int begin, int end) {
-    for (int first = begin; first < end; first += kBatchKeys) add_batch(request, first, lesser(end - first, kBatchKeys));
+    for (int first = begin; first < end; first += kBatchKeys)
+      add_batch(request, first, lesser(end - first, kBatchKeys));
   }
 
   void add_sinks() {
@@ -68,7 +81,8 @@ class Group {
         const float mean = total_[h] == 0 ? 0 : sums_[h * value_size_ + dim] / total_[h];
         store_float<decltype(p_.out)::format>(row_address(p_.out, token_, head(h), dim), mean);
       }
-      if (p_.lse.address) at<float>(row_address(p_.lse, token_, head(h))) = (base_[h] + log2(total_[h])) * kLn2;
+      if (p_.lse.address)
+        at<float>(row_address(p_.lse, token_, head(h))) = (base_[h] + log2(total_[h])) * kLn2;
     }
   }
 
@@ -85,13 +99,15 @@ class Group {
   void add_batch(int request, int first, int count) {
     for (int i = 0; i < count; ++i) {
       const Place column = place_of(first + i, p_.page_size);
-      const Place place = {page_of(p_.table, table_entry(p_.table, request, column.page)), column.token};
+      const Place place = {page_of(p_.table, table_entry(p_.table, request, column.page)),
+                           column.token};
       read_row(p_.key, place, kv_head_, key_.data());
       read_row(p_.tail, place, kv_head_, key_.data() + p_.key.width);
       if (p_.is_latent) memcpy(&values_[i * value_size_], key_.data(), value_size_ * sizeof(float));
       else read_row(p_.value, place, kv_head_, &values_[i * value_size_]);
       for (int64_t h = 0; h < heads_; ++h) {
-        logits_[h * kBatchKeys + i] = to_logit(p_, dot(&query_[h * key_size_], key_.data(), key_size_));
+        logits_[h * kBatchKeys + i] =
+            to_logit(p_, dot(&query_[h * key_size_], key_.data(), key_size_));
       }
     }
     for (int64_t h = 0; h < heads_; ++h) {
@@ -133,7 +149,8 @@ inline Status run(const Params& p, Context& context) {
     if (queries.count == 0) continue;
     const Visible visible = Visible::to(p, queries);
     for (int64_t column = 0; column * p.page_size < visible.end; ++column) {
-      if (visible.meets(column * p.page_size, p.page_size)) checked_page(p, table_entry(p.table, request, column), fail);
+      if (visible.meets(column * p.page_size, p.page_size))
+        checked_page(p, table_entry(p.table, request, column), fail);
     }
     for (int i = 0; i < queries.count; ++i) owners[queries.first_row + i] = request;
     keys = greater<int64_t>(keys, visible.end - visible.begin);

@@ -4,10 +4,10 @@
 
 namespace jitkv {
 
-#define JITKV_APPROXIMATE(name, instruction)                     \
-  JITKV_DEVICE float name(float x) {                             \
-    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));        \
-    return x;                                                    \
+#define JITKV_APPROXIMATE(name, instruction)              \
+  JITKV_DEVICE float name(float x) {                      \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                             \
   }
 JITKV_APPROXIMATE(fast_exp2, "ex2")
 JITKV_APPROXIMATE(fast_log2, "lg2")

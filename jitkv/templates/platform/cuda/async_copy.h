@@ -4,12 +4,18 @@
 
 namespace jitkv {
 
-JITKV_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+JITKV_DEVICE uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
 
 // Without `exists` nothing is read, and the target becomes zeros.
 JITKV_DEVICE void copy_16_async(char* target, char* source, bool exists) {
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}"
-               ::"r"(shared_address(target)), "l"(source), "r"(uint32_t(exists)) : "memory");
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0; "
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(uint32_t(exists))
+      : "memory");
 }
 
 // The same for bytes that are read once, to `offset` bytes past `target`. They leave L2 first, so
@@ -21,17 +27,24 @@ JITKV_DEVICE void stream_16_async(char* target, uint32_t offset, char* source, b
   asm("min.u32 %0, %1, 0x7fffffff;" : "=r"(address) : "r"(shared_address(target)));
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; "
-               "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;}"
-               ::"r"(address + offset), "l"(source), "r"(uint32_t(exists)), "l"(policy) : "memory");
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0; "
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3;}" ::"r"(address +
+                                                                                           offset),
+      "l"(source), "r"(uint32_t(exists)), "l"(policy)
+      : "memory");
 #else
   copy_16_async(target + offset, source, exists);
 #endif
 }
 
 JITKV_DEVICE void copy_4_async(float* target, char* source, bool exists) {
-  asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, skip;}"
-               ::"r"(shared_address(target)), "l"(source), "r"(uint32_t(exists)) : "memory");
+  asm volatile(
+      "{.reg .pred skip; setp.eq.u32 skip, %2, 0; "
+      "cp.async.ca.shared.global [%0], [%1], 4, skip;}" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(uint32_t(exists))
+      : "memory");
 }
 
 // Closes a group of this thread's copies.
@@ -39,6 +52,8 @@ JITKV_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "m
 
 // Waits for all but this thread's last kPending groups.
 template <int kPending>
-JITKV_DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory"); }
+JITKV_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 }  // namespace jitkv

@@ -8,12 +8,13 @@ namespace jitkv {
 
 // c += a * b, where `first` and `second` hold a's rows 0-7 and 8-15.
 template <Format F>
-JITKV_DEVICE void multiply_add(float& c0, float& c1, float& c2, float& c3, uint2 first, uint2 second,
-                               uint32_t b0, uint32_t b1) {
-#define JITKV_MMA(type)                                                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
-      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                                                   \
+JITKV_DEVICE void multiply_add(float& c0, float& c1, float& c2, float& c3, uint2 first,
+                               uint2 second, uint32_t b0, uint32_t b1) {
+#define JITKV_MMA(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)                          \
       : "r"(first.x), "r"(second.x), "r"(first.y), "r"(second.y), "r"(b0), "r"(b1))
   if constexpr (F == Format::kFloat16) JITKV_MMA("f16");
   else JITKV_MMA("bf16");
@@ -33,8 +34,10 @@ JITKV_DEVICE uint2 widen(uint32_t four) {
     return high_bytes;
   } else if constexpr (F == Format::kE4m3fn && JITKV_SM >= 89) {
     uint2 pairs;
-    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
-        : "=r"(pairs.x), "=r"(pairs.y) : "r"(four));
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; "
+        "cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(four));
     return pairs;
   } else if constexpr (F == Format::kE4m3fn) {
     // The fields, moved into an fp16, are 256 times too small. Only a NaN's carry into bit 14.
@@ -69,14 +72,18 @@ struct alignas(16) Panel {
 
   template <class Cache>
   JITKV_DEVICE void fetch(const Cache& cache, const Tile& tile, const Role& role) {
-    constexpr uint32_t kRowLanes = kVectors > 4 ? 8 : kVectors > 2 ? 4 : 2, kStep = kWaveSize / kRowLanes;
+    constexpr uint32_t kRowLanes = kVectors > 4   ? 8
+                                   : kVectors > 2 ? 4
+                                                  : 2,
+                       kStep = kWaveSize / kRowLanes;
     JITKV_UNROLL
     for (int first = 0; first < (kWidth ? kTileTokens : 0); first += kStep) {
       const uint32_t token = first + role.lane / kRowLanes, vector = role.lane % kRowLanes;
       // Within a page the rows lie a constant apart, which saves most of the address arithmetic.
       const bool is_even = kTileRuns == 1 && cache.token.inner == 1;
-      char* const row = cache_address(cache, tile.place(is_even ? token - first : token), role.unit.kv_head()) +
-                        (role.slice * kRowBytes + vector * 16) + (is_even ? first * cache.token.stride : 0);
+      char* const row =
+          cache_address(cache, tile.place(is_even ? token - first : token), role.unit.kv_head()) +
+          (role.slice * kRowBytes + vector * 16) + (is_even ? first * cache.token.stride : 0);
       JITKV_UNROLL
       for (int v = 0; v < kVectors; v += kRowLanes) {
         if (kVectors % kRowLanes && v + vector >= kVectors) continue;
@@ -121,11 +128,13 @@ struct alignas(16) Panel {
   JITKV_DEVICE void for_each_value_step(uint32_t lane, Visit visit) {
     JITKV_UNROLL
     for (int v = 0; v < kVectors; v += 2) {
-      const uint32_t token = lane % 8 + lane / 16 * 8, vector = v + (v + 1 < kVectors ? lane / 8 % 2 : 0);
+      const uint32_t token = lane % 8 + lane / 16 * 8,
+                     vector = v + (v + 1 < kVectors ? lane / 8 % 2 : 0);
       uint32_t m[4];  // tokens 0-7 of two vectors, then tokens 8-15
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                   : "r"(shared_address(find(token, vector * 16))) : "memory");
+                   : "r"(shared_address(find(token, vector * 16)))
+                   : "memory");
       if constexpr (kBytes<F> == 2) {
         visit(v / 2, uint2{m[0], m[2]}, uint2{m[1], m[3]});
       } else {
@@ -172,7 +181,8 @@ class Tiles {
     return k / 2 * 16 + within;
   }
 
-  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory& memory, Common& common)
+  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory& memory,
+                     Common& common)
       : p_(p), role_(role), memory_(memory), common_(common) {
     JITKV_UNROLL
     for (int n = 0; n < kFragments; ++n) {
@@ -229,16 +239,20 @@ class Tiles {
 
   JITKV_DEVICE void multiply_keys(float (&products)[kLaneRows][kLaneTokens]) {
     float body[kLaneRows][kLaneTokens] = {}, tail[kLaneRows][kLaneTokens] = {};
-    const auto query = [&](int n, int step) { return kParksQuery ? parked(n, step) : operand(query_[n], step); };
+    const auto query = [&](int n, int step) {
+      return kParksQuery ? parked(n, step) : operand(query_[n], step);
+    };
     oldest().keys.multiply_keys(query, role_.lane, body);
-    oldest().tail.multiply_keys([&](int n, int step) { return operand(query_tail_[n], step); }, role_.lane, tail);
+    oldest().tail.multiply_keys([&](int n, int step) { return operand(query_tail_[n], step); },
+                                role_.lane, tail);
     JITKV_UNROLL
     for (int i = 0; i < kLaneTokens; ++i) {
       const float scale = Key::has_token_scales ? oldest().scales[0][token(i)] : 1.f;
       JITKV_UNROLL
       for (int j = 0; j < kLaneRows; ++j) {
         products[j][i] = body[j][i] * factors_[j] * scale;
-        if (kSliceTail) products[j][i] += tail[j][i] * tail_factors_[j] * (Tail::has_token_scales ? scale : 1.f);
+        if (kSliceTail)
+          products[j][i] += tail[j][i] * tail_factors_[j] * (Tail::has_token_scales ? scale : 1.f);
       }
     }
   }
@@ -246,7 +260,8 @@ class Tiles {
   JITKV_DEVICE float value_scale(int i) { return oldest().scales[1][token(i)]; }
 
   // Leaves the weights as they were rounded.
-  JITKV_DEVICE void add_values(float (&weights)[kLaneRows][kLaneTokens], float (&sums)[kLaneRows][kLaneDims]) {
+  JITKV_DEVICE void add_values(float (&weights)[kLaneRows][kLaneTokens],
+                               float (&sums)[kLaneRows][kLaneDims]) {
     uint32_t b[kFragments][kLaneTokens];
     JITKV_UNROLL
     for (int n = 0; n < kFragments; ++n) {
@@ -260,8 +275,9 @@ class Tiles {
     const auto add = [&](int step, uint2 first, uint2 second) {
       JITKV_UNROLL
       for (int n = 0; n < kFragments; ++n) {
-        multiply_add<kWeights>(sums[2 * n][2 * step], sums[2 * n + 1][2 * step], sums[2 * n][2 * step + 1],
-                               sums[2 * n + 1][2 * step + 1], first, second, b[n][0], b[n][1]);
+        multiply_add<kWeights>(sums[2 * n][2 * step], sums[2 * n + 1][2 * step],
+                               sums[2 * n][2 * step + 1], sums[2 * n + 1][2 * step + 1], first,
+                               second, b[n][0], b[n][1]);
       }
     };
     if constexpr (Params::is_latent) oldest().keys.for_each_value_step(role_.lane, add);

@@ -24,7 +24,9 @@ struct BlockMemory {
 
 // A lane holds two rows; element i of any of its arrays of sums belongs to this one of them.
 JITKV_DEVICE int half_of(int i) { return i / 2 % 2; }
-JITKV_DEVICE int lane_row(const Role& role, int half) { return role.way * 16 + half * 8 + role.lane / 4; }
+JITKV_DEVICE int lane_row(const Role& role, int half) {
+  return role.way * 16 + half * 8 + role.lane / 4;
+}
 
 // Each wave copies 16 rows. find_row(i, exists) gives the address of its i-th.
 template <int kBlocks, class FindRow>
@@ -36,13 +38,16 @@ JITKV_DEVICE void copy_rows(const Role& role, SwizzledBlock* blocks, FindRow fin
     char* const source = find_row(row, exists) + role.lane % 8 * 16;
     char* const target = blocks->vector(role.way * 16 + row, role.lane % 8);
     JITKV_UNROLL
-    for (int b = 0; b < kBlocks; ++b) copy_16_async(target + b * sizeof(SwizzledBlock), source + b * 128, exists);
+    for (int b = 0; b < kBlocks; ++b)
+      copy_16_async(target + b * sizeof(SwizzledBlock), source + b * 128, exists);
   }
 }
 
-// The same for 8-bit values, which become the query's type: exactly, as tile scales are powers of two.
+// The same for 8-bit values, which become the query's type: exactly, as tile scales are powers of
+// two.
 template <int kBlocks>
-JITKV_DEVICE void widen_rows(const Params& p, const Role& role, const Tile& tile, SwizzledBlock* blocks) {
+JITKV_DEVICE void widen_rows(const Params& p, const Role& role, const Tile& tile,
+                             SwizzledBlock* blocks) {
   using Eight = Pack<kFormatOf<Key>, 8>;
   Eight loaded[4][kBlocks];
   float scales[4] = {};  // of tile (lane % 4)
@@ -63,21 +68,26 @@ JITKV_DEVICE void widen_rows(const Params& p, const Role& role, const Tile& tile
     JITKV_UNROLL
     for (int b = 0; b < kBlocks; ++b) {
       Floats<8> values = to_floats(loaded[i][b]);
-      if constexpr (Key::has_tile_scales) values = multiply(values, shuffle(scales[i], role.lane / 4 * 4 + b / 2));
-      to_pack<kFormat>(values).template store<8>([&](int) { return target + b * sizeof(SwizzledBlock); });
+      if constexpr (Key::has_tile_scales)
+        values = multiply(values, shuffle(scales[i], role.lane / 4 * 4 + b / 2));
+      to_pack<kFormat>(values).template store<8>(
+          [&](int) { return target + b * sizeof(SwizzledBlock); });
     }
   }
 }
 
-JITKV_DEVICE void fetch_keys(const Params& p, const Role& role, TileCursor& cursor, int step, BlockMemory& memory) {
-  constexpr int kWidened = ((kFormatOf<Key> != kFormat) * Key::width + (kFormatOf<Tail> != kFormat) * Tail::width) / 64;
+JITKV_DEVICE void fetch_keys(const Params& p, const Role& role, TileCursor& cursor, int step,
+                             BlockMemory& memory) {
+  constexpr int kWidened =
+      ((kFormatOf<Key> != kFormat) * Key::width + (kFormatOf<Tail> != kFormat) * Tail::width) / 64;
   const Tile tile = cursor.tile(step);
-  copy_rows<kRowBlocks - kWidened>(role, memory.keys[step % 2] + kWidened, [&](uint32_t token, bool& exists) {
-    exists = tile.has(token);
-    const Place place = tile.place(token);
-    return kWidened ? cache_address(p.tail.cache, place, role.unit.kv_head())
-                    : cache_address(p.key.cache, place, role.unit.kv_head());
-  });
+  copy_rows<kRowBlocks - kWidened>(
+      role, memory.keys[step % 2] + kWidened, [&](uint32_t token, bool& exists) {
+        exists = tile.has(token);
+        const Place place = tile.place(token);
+        return kWidened ? cache_address(p.tail.cache, place, role.unit.kv_head())
+                        : cache_address(p.key.cache, place, role.unit.kv_head());
+      });
   if constexpr (kWidened > 0) widen_rows<kWidened>(p, role, tile, memory.keys[step % 2]);
   if (role.lane == 0) memory.masks[step % 2][role.way] = tile.mask;
   commit_copies();
@@ -89,14 +99,15 @@ struct Weigher {
   float key_scale, base[2] = {kLowestScore, kLowestScore}, total[2] = {};
 
   // Makes a step's weights, and the factors by which the sums so far must shrink.
-  JITKV_DEVICE void weigh(const Params& p, const Role& role, const Piece& piece, int step, BlockMemory& memory,
-                          uint4 (&weights)[kWays], float (&factors)[2]) {
+  JITKV_DEVICE void weigh(const Params& p, const Role& role, const Piece& piece, int step,
+                          BlockMemory& memory, uint4 (&weights)[kWays], float (&factors)[2]) {
     float logits[32];
     run_products(logits, [&] {
       JITKV_UNROLL
       for (int k = 0; k < 4 * kRowBlocks; ++k) {
         const uint32_t offset = k / 4 * sizeof(SwizzledBlock) + k % 4 * 32;
-        multiply_transposed<kFormat>(logits, describe(memory.query, offset), describe(memory.keys[step % 2], offset), k);
+        multiply_transposed<kFormat>(logits, describe(memory.query, offset),
+                                     describe(memory.keys[step % 2], offset), k);
       }
     });
     JITKV_UNROLL
@@ -116,43 +127,49 @@ struct Weigher {
     uint32_t pairs[16];
     JITKV_UNROLL
     for (int i = 0; i < 32; i += 2) {
-      float low = fast_exp2(logits[i] - base[half_of(i)]), high = fast_exp2(logits[i + 1] - base[half_of(i)]);
+      float low = fast_exp2(logits[i] - base[half_of(i)]),
+            high = fast_exp2(logits[i + 1] - base[half_of(i)]);
       pairs[i / 2] = Hardware<kFormat>::encode(low, high);
       Hardware<kFormat>::decode(pairs[i / 2], low, high);
       total[half_of(i)] += low + high;
     }
     JITKV_UNROLL
-    for (int k = 0; k < kWays; ++k) weights[k] = {pairs[4 * k], pairs[4 * k + 1], pairs[4 * k + 2], pairs[4 * k + 3]};
+    for (int k = 0; k < kWays; ++k)
+      weights[k] = {pairs[4 * k], pairs[4 * k + 1], pairs[4 * k + 2], pairs[4 * k + 3]};
   }
 
   // Stores the log-sum-exp, and makes the factors that normalise the sums.
-  JITKV_DEVICE void finish(const Params& p, const Role& role, const Piece& piece, Partial& partial, float (&factors)[2]) {
+  JITKV_DEVICE void finish(const Params& p, const Role& role, const Piece& piece, Partial& partial,
+                           float (&factors)[2]) {
     JITKV_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = lane_row(role, half);
       const float sum = sum_over_lanes<4>(total[half]), lse = base[half] + fast_log2(sum);
       factors[half] = sum == 0 ? 0 : fast_reciprocal(sum) * key_scale;
       if (role.lane % 4 || !role.unit.has(row, piece.pass)) continue;
-      if (piece.is_whole) store_lse(p, piece.pass.first_row + query_of(row), role.unit.head(row), lse);
+      if (piece.is_whole)
+        store_lse(p, piece.pass.first_row + query_of(row), role.unit.head(row), lse);
       else partial.lse[row] = lse;
     }
   }
 
  private:
-  static JITKV_DEVICE void hide_unseen(const Role& role, const Piece& piece, int step, uint64_t mask, float (&logits)[32]) {
+  static JITKV_DEVICE void hide_unseen(const Role& role, const Piece& piece, int step,
+                                       uint64_t mask, float (&logits)[32]) {
     const int first_token = piece.from * kTileTokens + step * kStepTokens;
     if (mask == ~uint64_t(0) && first_token + kStepTokens - 1 <= piece.pass.position(0)) return;
     JITKV_UNROLL
     for (int i = 0; i < 32; ++i) {
       const int token = i / 4 * 8 + role.lane % 4 * 2 + i % 2;
       const int position = piece.pass.position(query_of(lane_row(role, half_of(i))));
-      if (!(mask >> token & 1) || first_token + token > position) logits[i] = -bits_float(kInfinityBits);
+      if (!(mask >> token & 1) || first_token + token > position)
+        logits[i] = -bits_float(kInfinityBits);
     }
   }
 };
 
-JITKV_DEVICE void store_sums(const Params& p, const Role& role, const Piece& piece, const float (&sums)[128],
-                             Partial& partial) {
+JITKV_DEVICE void store_sums(const Params& p, const Role& role, const Piece& piece,
+                             const float (&sums)[128], Partial& partial) {
   // Neighbouring lanes trade pairs, so that each has four adjacent dims of one row.
   const bool is_odd = role.lane % 2;
   const int row = lane_row(role, is_odd);
@@ -160,24 +177,30 @@ JITKV_DEVICE void store_sums(const Params& p, const Role& role, const Piece& pie
   const auto for_each_quad = [&](auto store) {
     JITKV_UNROLL
     for (int i = 0; i < 128; i += 4) {
-      const float x = shuffle_xor(is_odd ? sums[i] : sums[i + 2], 1), y = shuffle_xor(is_odd ? sums[i + 1] : sums[i + 3], 1);
-      const Quad quad = is_odd ? Quad{x, y, sums[i + 2], sums[i + 3]} : Quad{sums[i], sums[i + 1], x, y};
+      const float x = shuffle_xor(is_odd ? sums[i] : sums[i + 2], 1),
+                  y = shuffle_xor(is_odd ? sums[i + 1] : sums[i + 3], 1);
+      const Quad quad =
+          is_odd ? Quad{x, y, sums[i + 2], sums[i + 3]} : Quad{sums[i], sums[i + 1], x, y};
       if (role.unit.has(row, piece.pass)) store(i / 2, quad);
     }
   };
   if (piece.is_whole) {
-    char* const start = row_address(p.out, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * first);
-    for_each_quad([&](int column, Quad quad) { store_quad(p, start + 4 * column * p.out.dim_stride, quad); });
+    char* const start =
+        row_address(p.out, piece.pass.first_row + query_of(row), role.unit.head(row), 4 * first);
+    for_each_quad(
+        [&](int column, Quad quad) { store_quad(p, start + 4 * column * p.out.dim_stride, quad); });
   } else {
     Quad* const start = partial.quads + row * kRowQuads + first;
     for_each_quad([&](int column, Quad quad) { start[column] = quad; });
   }
 }
 
-JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
+JITKV_RESIDENT_KERNEL(kThreads)
+void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
   BlockMemory& memory = block_memory<BlockMemory>();
   Role role;
-  role.slice = role.wave / kWays, role.way = role.wave % kWays;  // a warpgroup's waves are consecutive
+  role.slice = role.wave / kWays,
+  role.way = role.wave % kWays;  // a warpgroup's waves are consecutive
   const bool fetches = role.slice;
   const uint32_t twin = threadIdx.x % kGroupThreads;
   wait_for_previous_kernel();
@@ -188,7 +211,9 @@ JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, Blo
   const Chunk chunk = find_chunk(p, role, sink, cut, memory.scan);
   for_each_piece(p, cut, chunk, own.handover, [&](const Piece& piece, auto hand_over) {
     TileCursor cursor(p, role, sink, piece);
-    const int steps = ceil_div(greater(lesser(piece.to * kTileTokens, piece.pass.length) - piece.from * kTileTokens, 0), kStepTokens);
+    const int steps = ceil_div(
+        greater(lesser(piece.to * kTileTokens, piece.pass.length) - piece.from * kTileTokens, 0),
+        kStepTokens);
     if (fetches && steps) {
       copy_rows<kRowBlocks>(role, memory.query, [&](uint32_t i, bool& exists) {
         const int row = role.way * 16 + i;
@@ -225,9 +250,11 @@ JITKV_RESIDENT_KERNEL(kThreads) void attend_chunks(Params p, FaultSink sink, Blo
       JITKV_UNROLL
       for (int k = 0; k < kWays; ++k) weights[k] = memory.weights[k][twin];
       run_products(sums, [&] {
-        const SwizzledBlock* const values = memory.keys[step % 2] + role.slice * (kSliceValues / 64);
+        const SwizzledBlock* const values =
+            memory.keys[step % 2] + role.slice * (kSliceValues / 64);
         JITKV_UNROLL
-        for (int k = 0; k < kWays; ++k) multiply_add<kFormat>(sums, weights[k], describe(values, k * kTileTokens * 128));
+        for (int k = 0; k < kWays; ++k)
+          multiply_add<kFormat>(sums, weights[k], describe(values, k * kTileTokens * 128));
       });
     }
 

@@ -29,7 +29,9 @@ Status prepare_resident(Context& context, Kernel kernel, int& processors) {
   int device = 0;
   cudaError_t error = cudaGetDevice(&device);
   if (device < kRemembered && (processors = known[device])) return status_of(context, error);
-  if (!error) error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory));
+  if (!error)
+    error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory));
   if (!error) error = cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
   if (!error && device < kRemembered) known[device] = processors;
   return status_of(context, error);
@@ -40,9 +42,9 @@ Status launch_resident(Context& context, void (*kernel)(Parameters...), int64_t 
                        std::type_identity_t<Parameters>... arguments) {
   cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), sizeof(Memory),
-                                  static_cast<cudaStream_t>(context.stream), &dependent,
-                                  JITKV_SM >= 90 && context.dependent_launch};
+  const cudaLaunchConfig_t config{dim3(blocks),   dim3(threads),
+                                  sizeof(Memory), static_cast<cudaStream_t>(context.stream),
+                                  &dependent,     JITKV_SM >= 90 && context.dependent_launch};
   return status_of(context, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -9,19 +9,24 @@ constexpr int kGroupThreads = 128;
 struct alignas(1024) SwizzledBlock {
   char bytes[64 * 128];
 
-  JITKV_DEVICE char* vector(uint32_t row, uint32_t index) { return bytes + row * 128 + (index ^ row % 8) * 16; }
+  JITKV_DEVICE char* vector(uint32_t row, uint32_t index) {
+    return bytes + row * 128 + (index ^ row % 8) * 16;
+  }
 };
 
 // Names the operand that starts `offset` bytes into `blocks`: groups of 8 rows lie 1,024 bytes
 // apart, and a transposed one continues in the next block.
 JITKV_DEVICE uint64_t describe(const SwizzledBlock* blocks, uint32_t offset) {
-  constexpr uint64_t kStrides = uint64_t(sizeof(SwizzledBlock) / 16) << 16 | uint64_t(1024 / 16) << 32;
+  constexpr uint64_t kNextBlock = sizeof(SwizzledBlock) / 16, kNextGroup = 1024 / 16;
+  constexpr uint64_t kStrides = kNextBlock << 16 | kNextGroup << 32;
   constexpr uint64_t kSwizzle128 = uint64_t(1) << 62;
   return kSwizzle128 | kStrides | (shared_address(blocks) % (1 << 18) / 16 + offset / 16);
 }
 
 // Between a thread's writes to shared memory and the barrier before products read them.
-JITKV_DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+JITKV_DEVICE void publish_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Runs issue(), which starts products into `sums`, and waits for them.
 template <int N, class Issue>
@@ -38,20 +43,24 @@ JITKV_DEVICE void run_products(float (&sums)[N], Issue issue) {
 }
 
 #define JITKV_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define JITKV_SUMS_16(i) JITKV_SUMS_4(i), JITKV_SUMS_4(i + 4), JITKV_SUMS_4(i + 8), JITKV_SUMS_4(i + 12)
+#define JITKV_SUMS_16(i) \
+  JITKV_SUMS_4(i), JITKV_SUMS_4(i + 4), JITKV_SUMS_4(i + 8), JITKV_SUMS_4(i + 12)
 #define JITKV_SUMS_32(i) JITKV_SUMS_16(i), JITKV_SUMS_16(i + 16)
-#define JITKV_TEN(tens) \
-  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define JITKV_TEN(tens)                                                                   \
+  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens \
+  "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define JITKV_THIRTY JITKV_TEN() JITKV_TEN(1) JITKV_TEN(2)
 
 // sums[64, 64] (+)= a[64, 16] * transposed(b[64, 16])
 template <Format F>
 JITKV_DEVICE void multiply_transposed(float (&sums)[32], uint64_t a, uint64_t b, bool accumulates) {
-#define JITKV_PRODUCT(type)                                                                   \
-  asm volatile("{.reg .pred keep; setp.ne.u32 keep, %34, 0; "                                 \
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                    \
-               " {" JITKV_THIRTY "%30, %31}, %32, %33, keep, 1, 1, 0, 0;}"                    \
-               : JITKV_SUMS_32(0) : "l"(a), "l"(b), "r"(uint32_t(accumulates)))
+#define JITKV_PRODUCT(type)                                                         \
+  asm volatile(                                                                     \
+      "{.reg .pred keep; setp.ne.u32 keep, %34, 0; "                                \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" JITKV_THIRTY \
+      "%30, %31}, %32, %33, keep, 1, 1, 0, 0;}"                                     \
+      : JITKV_SUMS_32(0)                                                            \
+      : "l"(a), "l"(b), "r"(uint32_t(accumulates)))
   if constexpr (F == Format::kFloat16) JITKV_PRODUCT("f16");
   else JITKV_PRODUCT("bf16");
 #undef JITKV_PRODUCT
@@ -60,7 +69,7 @@ JITKV_DEVICE void multiply_transposed(float (&sums)[32], uint64_t a, uint64_t b,
 // sums[64, 256] += a[64, 16] * b[16, 256], with `a` in registers.
 template <Format F>
 JITKV_DEVICE void multiply_add(float (&sums)[128], uint4 a, uint64_t b) {
-#define JITKV_PRODUCT(type)                                                                   \
+#define JITKV_PRODUCT(type) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" JITKV_THIRTY \
                JITKV_TEN(3) JITKV_TEN(4) JITKV_TEN(5) JITKV_TEN(6) JITKV_TEN(7) JITKV_TEN(8)  \
                JITKV_TEN(9) JITKV_TEN(10) JITKV_TEN(11)                                       \

@@ -14,7 +14,8 @@ template <Format F>
 JITKV_DEVICE Four<float> multiply_add(Four<float> c, Pack<F, 4> a, Pack<F, 4> b) {
   using Operand = Four<std::conditional_t<F == Format::kFloat16, _Float16, short>>;
   const auto left = __builtin_bit_cast(Operand, a), right = __builtin_bit_cast(Operand, b);
-  if constexpr (F == Format::kFloat16) return __builtin_amdgcn_mfma_f32_16x16x16f16(left, right, c, 0, 0, 0);
+  if constexpr (F == Format::kFloat16)
+    return __builtin_amdgcn_mfma_f32_16x16x16f16(left, right, c, 0, 0, 0);
   else return __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(left, right, c, 0, 0, 0);
 }
 
@@ -38,14 +39,16 @@ struct KeyFragment {
   template <class Cache>
   JITKV_DEVICE void fetch(const Cache& cache, const Tile& tile, const Role& role) {
     const uint32_t token = role.lane % 16;
-    char* const row = cache_address(cache, tile.place(token), role.unit.kv_head(), role.slice * kWidth);
+    char* const row =
+        cache_address(cache, tile.place(token), role.unit.kv_head(), role.slice * kWidth);
     *this = {};
     if (!tile.has(token)) return;
     for_each_run<F, kWidth>(role.lane / 16, [&](int step, uint32_t dim, auto dims) {
       constexpr int kWords = decltype(dims)::value * kBytes<F> / 4;
       const auto run = at<AlignedWords<kWords>>(row + dim * kBytes<F>);
       JITKV_UNROLL
-      for (int w = 0; w < kWords; ++w) steps[step + w / kBytes<F>].words[w % kBytes<F>] = run.words[w];
+      for (int w = 0; w < kWords; ++w)
+        steps[step + w / kBytes<F>].words[w % kBytes<F>] = run.words[w];
     });
   }
 
@@ -54,7 +57,8 @@ struct KeyFragment {
     Four<float> products = {};
     JITKV_UNROLL
     for (int s = 0; s < kSteps; ++s) {
-      products = multiply_add(products, widen(steps[s]), {{query.words[2 * s], query.words[2 * s + 1]}});
+      products =
+          multiply_add(products, widen(steps[s]), {{query.words[2 * s], query.words[2 * s + 1]}});
     }
     return products;
   }
@@ -75,11 +79,13 @@ class Tiles {
   // A lane loads kValueSteps adjacent dims of a token, and gives one to each step.
   JITKV_DEVICE int dim(int k) const { return token(k % 4) * kValueSteps + k / 4; }
 
-  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory&, Common&) : p_(p), role_(role) {
+  JITKV_DEVICE Tiles(const Params& p, const Role& role, Queries pass, Memory&, Common&)
+      : p_(p), role_(role) {
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
       query_[j].load(p, role, pass, row(j), role.lane / 16, role.slice * kSliceKeys);
-      query_tail_[j].load(p, role, pass, row(j), role.lane / 16, Key::width + role.slice * kSliceTail);
+      query_tail_[j].load(p, role, pass, row(j), role.lane / 16,
+                          Key::width + role.slice * kSliceTail);
     }
   }
 
@@ -106,9 +112,12 @@ class Tiles {
       newest_.values[i] = {};
       newest_.key_scales[i] = newest_.value_scales[i] = 0;
       if (!tile.has(token(i))) continue;
-      newest_.values[i] = ValueRun::load<kAccess>([&](int d) { return values + d * kBytes<kValues>; });
-      if (Key::has_token_scales) newest_.key_scales[i] = at<float>(token_scale_address(p_.key, place, role_));
-      if (Value::has_token_scales) newest_.value_scales[i] = at<float>(token_scale_address(p_.value, place, role_));
+      newest_.values[i] =
+          ValueRun::load<kAccess>([&](int d) { return values + d * kBytes<kValues>; });
+      if (Key::has_token_scales)
+        newest_.key_scales[i] = at<float>(token_scale_address(p_.key, place, role_));
+      if (Value::has_token_scales)
+        newest_.value_scales[i] = at<float>(token_scale_address(p_.value, place, role_));
     }
   }
 
@@ -123,7 +132,8 @@ class Tiles {
       JITKV_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) {
         products[j][i] = body[i] * (Key::has_token_scales ? oldest_.key_scales[i] : 1.f);
-        if (kSliceTail) products[j][i] += tail[i] * (Tail::has_token_scales ? oldest_.key_scales[i] : 1.f);
+        if (kSliceTail)
+          products[j][i] += tail[i] * (Tail::has_token_scales ? oldest_.key_scales[i] : 1.f);
       }
     }
   }
@@ -131,10 +141,12 @@ class Tiles {
   JITKV_DEVICE float value_scale(int i) { return oldest_.value_scales[i]; }
 
   // Leaves the weights as they were rounded.
-  JITKV_DEVICE void add_values(float (&weights)[kLaneRows][kLaneTokens], float (&sums)[kLaneRows][kLaneDims]) {
+  JITKV_DEVICE void add_values(float (&weights)[kLaneRows][kLaneTokens],
+                               float (&sums)[kLaneRows][kLaneDims]) {
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
-      const auto rounded = to_pack<kWeights>(Floats<4>{{weights[j][0], weights[j][1], weights[j][2], weights[j][3]}});
+      const auto rounded = to_pack<kWeights>(
+          Floats<4>{{weights[j][0], weights[j][1], weights[j][2], weights[j][3]}});
       JITKV_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) weights[j][i] = to_floats(rounded)[i];
       JITKV_UNROLL
@@ -142,7 +154,8 @@ class Tiles {
         Pack<kValues, 4> column;
         Four<float> sum;
         JITKV_UNROLL
-        for (int i = 0; i < 4; ++i) column.fill(i, oldest_.values[i].get(s)), sum[i] = sums[j][4 * s + i];
+        for (int i = 0; i < 4; ++i)
+          column.fill(i, oldest_.values[i].get(s)), sum[i] = sums[j][4 * s + i];
         sum = multiply_add(sum, widen(column), rounded);
         JITKV_UNROLL
         for (int i = 0; i < 4; ++i) sums[j][4 * s + i] = sum[i];

@@ -14,7 +14,8 @@ JITKV_DEVICE Memory& block_memory() {
 
 template <int kTeams, int kTeamThreads>
 JITKV_DEVICE void sync_team(uint32_t) {
-  static_assert(kTeams == 1 || kTeamThreads == kWaveSize, "there is no barrier for part of a block");
+  static_assert(kTeams == 1 || kTeamThreads == kWaveSize,
+                "there is no barrier for part of a block");
   __syncthreads();
 }
 
@@ -22,8 +23,10 @@ JITKV_DEVICE void sync_team(uint32_t) {
 template <class Memory, class Kernel>
 Status prepare_resident(Context& context, Kernel, int& processors) {
   int device = 0;
-  if (const hipError_t error = hipGetDevice(&device); error != hipSuccess) return status_of(context, error);
-  return status_of(context, hipDeviceGetAttribute(&processors, hipDeviceAttributeMultiprocessorCount, device));
+  if (const hipError_t error = hipGetDevice(&device); error != hipSuccess)
+    return status_of(context, error);
+  return status_of(
+      context, hipDeviceGetAttribute(&processors, hipDeviceAttributeMultiprocessorCount, device));
 }
 
 template <class Memory, class... Parameters>
