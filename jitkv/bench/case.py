@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from jitkv.bench.timing import BACK_TO_BACK, SPACED, Call, Method
 
 # Takes one layer's inputs, does what needs no timing (views, plans) and returns the call to time.
@@ -27,6 +29,7 @@ class Case:
     ceiling: str | None = None  # The contender that is a hardware limit and no peer.
     methods: tuple[Method, ...] = (BACK_TO_BACK, SPACED)
     tokens: int = 0  # Produced by one call, for tokens/s.
+    exact: Callable[[Any], Tensor] | None = None  # From one layer's inputs, what calls return.
 
     @property
     def name(self) -> str:

@@ -31,6 +31,7 @@ class Row:
     tokens: int = 0
     microseconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    deviations: dict[str, float] = field(default_factory=dict)  # |result - exact| / |exact|
 
     def fastest_peer_us(self) -> float | None:
         times = self.microseconds.items()
@@ -88,13 +89,19 @@ class Table:
         if row.tokens:
             times = (row.microseconds.get(name) for name in self._contenders)
             rates = [f"{row.tokens * 1e6 / us:.1f}" if us else "" for us in times]
-            lines.append(self._line("  tokens/s", "", rates + [""] * len(self._SUMMARY)))
+            lines.append(self._line("  tokens/s", "", rates))
+        if row.deviations:
+            found = (row.deviations.get(name) for name in self._contenders)
+            lines.append(
+                self._line("  error", "", ["" if x is None else f"{x:.2%}" for x in found])
+            )
         lines += [format_error(name, error) for name, error in row.errors.items()]
         return "\n".join(lines)
 
     def _line(self, name: str, method: str, cells: Iterable[str]) -> str:
         titles = (*self._contenders, *self._SUMMARY)
-        padded = (cell.rjust(max(len(title), 7)) for cell, title in zip(cells, titles, strict=True))
+        widths = (max(len(title), 7) for title in titles)
+        padded = map(str.rjust, cells, widths)
         left = (name.ljust(self._name_width), method.ljust(self._method_width))
         return "  ".join((*left, *padded)).rstrip()
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,23 +59,35 @@ def working_on(device: torch.device) -> Iterator[None]:
 
 def build(case: Case, device: torch.device) -> dict[str, str]:
     """Runs each contender once, so that it compiles. Returns the errors."""
-    return _prepare(case, device, layers=1)[1]
+    return _prepare(case, device, layers=1).errors
 
 
 def measure(suite: str, case: Case, device: torch.device) -> Iterator[Row]:
-    ready, errors = _prepare(case, device, case.layers)
+    inputs, ready, errors = _prepare(case, device, case.layers)
+    deviations: dict[str, float] = {}
+    if case.exact and ready:
+        exact = case.exact(inputs[0])
+        for name, calls in ready.items():
+            if name != case.ceiling:
+                with _noting_errors(errors, name):
+                    deviations[name] = float((calls[0]().double() - exact).norm() / exact.norm())
     for method in case.methods:
         row = Row(suite, case.group, case.size, method.name, case.nbytes, case.ceiling, case.tokens)
         row.errors.update(errors)
+        row.deviations, deviations = deviations, {}  # stated once
         for name, calls in ready.items():
             with _noting_errors(row.errors, name):
                 row.microseconds[name] = method.measure(calls, device)
         yield row
 
 
-def _prepare(
-    case: Case, device: torch.device, layers: int
-) -> tuple[dict[str, list[Call]], dict[str, str]]:
+class _Prepared(NamedTuple):
+    inputs: list[Any]
+    calls: dict[str, list[Call]]  # One for each layer, by contender.
+    errors: dict[str, str]
+
+
+def _prepare(case: Case, device: torch.device, layers: int) -> _Prepared:
     ready: dict[str, list[Call]] = {}
     errors: dict[str, str] = {}
     inputs: list[Any] = []
@@ -88,7 +100,7 @@ def _prepare(
                     call()
             synchronize(device)
             ready[name] = calls
-    return ready, errors
+    return _Prepared(inputs, ready, errors)
 
 
 @contextlib.contextmanager

@@ -54,6 +54,25 @@ def test_tokens_per_second(use_cases, capsys):
     assert capsys.readouterr().out.splitlines()[-1].split() == ["tokens/s", "50.0", "12.5"]
 
 
+def test_results_are_compared_with_the_exact_one(use_cases, capsys):
+    def gives(*values):
+        return lambda _: lambda: torch.tensor(values)
+
+    contenders = {"jitkv": gives(3, 4), "peer": gives(3, 5), "copy": gives(0)}
+    use_cases(
+        Case(
+            "job",
+            "small",
+            tuple,
+            contenders,
+            ceiling="copy",
+            exact=lambda _: torch.tensor([3.0, 4.0]),
+        )
+    )
+    assert run("bench", "--device", "cpu") == 0
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["error", "0.00%", "20.00%"]
+
+
 def test_the_smallest_write_and_copy_cases_run(tmp_path):
     cases = "bf16 NHD, 8 heads, 1 token$|, 1 x 32 KiB"
     options = "--device", "cpu", "--cases", cases, "--json", tmp_path / "r.json"

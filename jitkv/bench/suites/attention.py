@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jitkv import reference
 from jitkv.bench import Call, Case, peers
+from jitkv.bench.batches import DENSE_COPY, dense_copy
 from jitkv.bench.case import Contender
 
 BF16, FP8, I32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
@@ -105,7 +107,7 @@ class Layer:
         self.query = torch.randn(len(lengths), model.heads, model.width, dtype=BF16, device=device)
 
 
-def _jitkv(layer: Layer, per_token: bool = False) -> Call:
+def _jitkv(layer: Layer, per_token: bool = False) -> partial[Tensor]:
     model, cache = layer.model, layer.cache
     indices = layer.batch.table, layer.batch.lengths
     if model.is_latent:
@@ -118,6 +120,11 @@ def _jitkv(layer: Layer, per_token: bool = False) -> Call:
         scales = list(torch.ones(2, *shape, device=cache.device))
     arguments = layer.query, cache, None, *indices, "B2NHD", 0, None, 1, 0, *scales
     return partial(torch.ops.jitkv.decode, *arguments, None, model.window)
+
+
+def _exact(layer: Layer) -> Tensor:
+    exact = reference.decode_mla_float64 if layer.model.is_latent else reference.decode_float64
+    return exact(*_jitkv(layer).args)[0]
 
 
 def _flashinfer(layer: Layer) -> Call:
@@ -184,9 +191,11 @@ def _case(group: str, model: Model, lengths: tuple[int, ...], device: torch.devi
         group=group,
         size=" + ".join(f"{requests} x {length}" for length, requests in runs.items()),
         setup=partial(Layer, model, lengths, device),
-        contenders=_contenders(model),
+        contenders={**_contenders(model), DENSE_COPY: dense_copy(nbytes, device)},
         layers=min(max(_ROTATED_BYTES // nbytes, 6), 32) if device.type == "cuda" else 1,
         nbytes=nbytes,
+        ceiling=DENSE_COPY,
+        exact=_exact,
     )
 
 
