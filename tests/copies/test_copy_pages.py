@@ -1,4 +1,6 @@
+import contextlib
 import itertools
+import random
 import re
 
 import pytest
@@ -206,6 +208,19 @@ CLASHES = {
     "shifted view": (lambda p: ([p[2:]], [p]), [0, 1, 4], [3, 7, 0], "got page 1"),
     "every other page": (lambda p: ([p[::2]], [p]), [0, 1, 3], [7, 6, 5], "got page 3"),
     "crossed": (lambda p: (p.unbind(1), p.unbind(1)[::-1]), [0, 1, 2], [0, 4, 5], "got page 0"),
+    "K and V overlap": (lambda p: ([p[:-1], p[1:]],) * 2, [0, 0, 0], [1, 3, 5], "got page 0"),
+    "another tensor's target, shifted": (
+        lambda p: ([p[:, 0], p[1:, 1]], [p[:, 1], p[:, 0].clone()]),
+        [0, 1, 2],
+        [3, 6, 7],
+        "both a source and a target, got page 2",
+    ),
+    "shifted targets": (
+        lambda p: ([p.clone(), p.clone()], [p, p[1:]]),
+        [0, 1, 2],
+        [0, 3, 4],
+        "no page to be a target of two tensors",
+    ),
     "transposed in place": (lambda p: ([p], [p.mT]), [0, 1, 2], [0, 4, 5], "got page 0"),
 }
 
@@ -229,10 +244,33 @@ def test_what_only_looks_like_a_clash(memory):
         (lambda p: ([p], [p]), [0, 0, 3], [0, 1, 3]),
         (lambda p: ([p[:, 0]], [p[:, 1]]), [0, 1, 2], [1, 2, 0]),
         (lambda p: ([p[:4]], [p[4:]]), [0, 1, 2], [1, 2, 0]),
+        (lambda p: ([p, p], [p, p]), [0, 1, 2], [0, 5, 4]),
+        (lambda p: ([p[:-1], p[1:]],) * 2, [0, 2, 0], [4, 2, 6]),
     ]:
         pages = memory.indices(sources, "pageable"), memory.indices(targets, "pageable")
         jitkv.copy_pages(*views(pool), *pages)
         reference.copy_pages(*views(expected), *pages)
+        assert same_bytes(pool, expected)
+
+
+def test_clashes_between_any_views_of_one_pool(memory):
+    draw = random.Random(0)
+    pool, rows = memory.put(noise(64, 8), "device"), range(64)
+    pages = memory.indices([0, 0], "pageable"), memory.indices([0, 0], "pageable")
+    for _ in range(300):
+        cuts = [slice(draw.randrange(30), None, draw.choice([1, 2, 2, 4])) for _ in range(4)]
+        src, dst = cuts[:2], [draw.choice([cuts[i], cuts[i + 2]]) for i in range(2)]
+        sources, targets = draw.choices(range(8), k=2), draw.sample(range(8), 2)
+        pages[0][:], pages[1][:] = torch.tensor(sources), torch.tensor(targets)
+        pairs = {(rows[a], rows[b]) for a, b in zip(src, dst, strict=True)}
+        moves = [(a[i], b[j]) for a, b in pairs for i, j in zip(sources, targets, strict=True)]
+        touched = [row for move in moves for row in move]
+        clashes = any(a != b and touched.count(b) > 1 for a, b in moves)
+        expected = pool.clone()
+        with pytest.raises(ValueError, match="no page") if clashes else contextlib.nullcontext():
+            jitkv.copy_pages([pool[cut] for cut in src], [pool[cut] for cut in dst], *pages)
+        for a, b in () if clashes else moves:
+            expected[b] = expected[a]
         assert same_bytes(pool, expected)
 
 

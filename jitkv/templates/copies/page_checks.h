@@ -1,6 +1,6 @@
 // Checks page lists on the host, before anything is copied.
 #pragma once
-#include "copies/pages.h"
+#include "copies/neighbours.h"
 
 namespace jitkv {
 
@@ -45,29 +45,23 @@ class CheckedPages {
                           static_cast<long long>(page));
     }
     Overlap checked{};
-    for (Group* group = groups.first; group != groups.end; group = group->next()) {
-      for (Pair* reader = group->pairs(); reader != group->pairs() + group->pair_count; ++reader) {
-        const Pair* const writer = writer_of(reader, groups);
-        const Overlap overlap{reader->address[kSrc] - writer->address[kDst],
-                              {reader->page_stride[kSrc], writer->page_stride[kDst]},
-                              writer == reader && walks_alike(group->nest)};
-        if (overlap == checked) continue;  // as for every layer after the first
-        checked = overlap;
-        if (const int64_t page = clashing_source(overlap, targets); page >= 0) {
-          return context.fail(Status::kValueError,
-                              "expected no page to be both a source and a target, got page %lld",
-                              static_cast<long long>(page));
-        }
-      }
-    }
-    return Status::kOk;
+    return for_each_neighbour(groups, ranges_, [&](const Pool& other, const Pool& target) {
+      if (other.side == kDst && are_one_copy(other, target)) return Status::kOk;
+      const Overlap overlap{other.side, offset_of(*other.pair, other.side, *target.pair),
+                            offset_of(*target.pair, kSrc, *target.pair),
+                            walks_alike(target.group->nest)};
+      if (overlap == checked) return Status::kOk;  // as for every layer after the first
+      checked = overlap;
+      const int64_t page = clashing_page(overlap, targets);
+      if (page < 0) return Status::kOk;
+      return context.fail(Status::kValueError, "expected %s, got page %lld",
+                          other.side == kSrc ? "no page to be both a source and a target"
+                                             : "no page to be a target of two tensors",
+                          static_cast<long long>(page));
+    });
   }
 
  private:
-  struct PageRange {
-    int64_t first, last;
-  };
-
   struct PageSet {
     PageRange range;
     Scratch<uint64_t> bits;
@@ -92,9 +86,17 @@ class CheckedPages {
     }
   };
 
-  // How a source pool lies relative to a target pool.
+  // Page i of some pool starts where page (distance + i * stride) / target_stride of a target does.
+  struct Offset {
+    int64_t distance, stride, target_stride;
+    int64_t start_of(int64_t page) const { return distance + page * stride; }
+    bool operator==(const Offset&) const = default;
+  };
+
+  // How another pool, and a target's own source, lie relative to that target.
   struct Overlap {
-    int64_t distance, page_stride[2];
+    Side side;
+    Offset other, own_source;
     bool may_copy_to_itself;
     bool operator==(const Overlap&) const = default;
   };
@@ -117,40 +119,33 @@ class CheckedPages {
     return nest.tile.size == 1;
   }
 
-  // The pair whose target is this pair's source, or else the pair itself.
-  static const Pair* writer_of(const Pair* reader, Groups groups) {
-    if (reader->address[kSrc] == reader->address[kDst]) return reader;
-    for (Group* group = groups.first; group != groups.end; group = group->next()) {
-      for (Pair* pair = group->pairs(); pair != group->pairs() + group->pair_count; ++pair) {
-        if (pair->address[kDst] == reader->address[kSrc]) return pair;
-      }
-    }
-    return reader;
+  static Offset offset_of(const Pair& pair, Side side, const Pair& target) {
+    const int64_t distance = pair.address[side] - target.address[kDst];
+    const int64_t stride = pair.page_stride[side], target_stride = target.page_stride[kDst];
+    if (distance == 0 && stride == target_stride) return {0, 1, 1};  // alike for any page size
+    return {distance, stride, greater(target_stride, 1)};
   }
 
-  // A source page that starts where a target page does, or -1.
-  int64_t clashing_source(const Overlap& overlap, PageSet& targets) const {
-    const PageRange sources = ranges_[kSrc];
-    const List src = lists[kSrc], dst = lists[kDst];
-    const int64_t stride = greater(overlap.page_stride[kDst], 1);
-    auto start_of = [&](int64_t page) {
-      return overlap.distance + page * overlap.page_stride[kSrc];
-    };
-    if (start_of(sources.last) < targets.range.first * stride ||
-        start_of(sources.first) > targets.range.last * stride) {
-      return -1;
-    }
-    auto toggle_unchanged_pages = [&] {
-      for (int64_t i = 0; overlap.may_copy_to_itself && i < count; ++i) {
-        if (start_of(src[i]) == dst[i] * stride) targets.toggle(dst[i]);
+  // Layers that share a cache name it twice, and write the same bytes twice.
+  static bool are_one_copy(const Pool& a, const Pool& b) {
+    return a.group == b.group && memcmp(a.pair, b.pair, sizeof(Pair)) == 0;
+  }
+
+  // A listed page of the other pool that starts where a changed target page does, or -1.
+  int64_t clashing_page(const Overlap& overlap, PageSet& targets) const {
+    const auto [side, other, own_source, may_copy_to_itself] = overlap;
+    const List src = lists[kSrc], dst = lists[kDst], pages = lists[side];
+    auto toggle_unchanged_pages = [&](Offset source) {
+      for (int64_t i = 0; i < count; ++i) {
+        if (source.start_of(src[i]) == dst[i] * source.target_stride) targets.toggle(dst[i]);
       }
     };
-    toggle_unchanged_pages();
+    if (may_copy_to_itself) toggle_unchanged_pages(own_source);
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t start = start_of(src[i]);
-      if (start % stride == 0 && targets.contains(start / stride)) return src[i];
+      const int64_t start = other.start_of(pages[i]), stride = other.target_stride;
+      if (start % stride == 0 && targets.contains(start / stride)) return pages[i];
     }
-    toggle_unchanged_pages();
+    if (may_copy_to_itself) toggle_unchanged_pages(own_source);
     return -1;
   }
 

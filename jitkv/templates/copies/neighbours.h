@@ -1,0 +1,73 @@
+// Finds the pools of one call whose listed pages may start at the same addresses.
+#pragma once
+#include <algorithm>
+
+#include "copies/pages.h"
+
+namespace jitkv {
+
+struct PageRange {
+  int64_t first, last;
+};
+
+// One side of a pair.
+struct Pool {
+  const Group* group;
+  const Pair* pair;
+  Side side;
+  uintptr_t first, last;  // where its lowest and its highest listed page start
+  uint64_t phase;         // `first`, modulo a number that divides its neighbours' page strides
+};
+
+inline uint64_t common_divisor(uint64_t a, uint64_t b) {
+  return a == 0 || a == b ? b : common_divisor(b % a, a);
+}
+
+// Pools that lie among each other, as a page-first pool's layers do, mostly differ in phase.
+template <class Visit>
+Status visit_pools_in_phase(Pool* begin, Pool* end, Visit visit) {
+  uint64_t period = 0;
+  for (Pool* pool = begin; pool != end; ++pool) {
+    period = common_divisor(period, pool->pair->page_stride[pool->side]);
+  }
+  for (Pool* pool = begin; period && pool != end; ++pool) pool->phase = pool->first % period;
+  std::sort(begin, end, [](const Pool& a, const Pool& b) {
+    return a.phase != b.phase ? a.phase < b.phase : a.first < b.first;
+  });
+  for (Pool* a = begin; a != end; ++a) {
+    for (Pool* b = a + 1; b != end && b->phase == a->phase && b->first <= a->last; ++b) {
+      if (b->side == kDst) JITKV_TRY(visit(*a, *b));
+      else if (a->side == kDst) JITKV_TRY(visit(*b, *a));
+    }
+  }
+  return Status::kOk;
+}
+
+// Calls visit(other, target) for each two such pools of which at least one is a target.
+template <class Visit>
+Status for_each_neighbour(Groups groups, const PageRange* ranges, Visit visit) {
+  int64_t count = 0;
+  for (Group* group = groups.first; group != groups.end; group = group->next()) {
+    count += 2 * group->pair_count;
+  }
+  Scratch<Pool> pools(count);
+  Pool *begin = pools, *end = pools;
+  for (Group* group = groups.first; group != groups.end; group = group->next()) {
+    for (Pair* pair = group->pairs(); pair != group->pairs() + group->pair_count; ++pair) {
+      for (Side side : {kSrc, kDst}) {
+        *end++ = {group, pair, side, uintptr_t(pair->page(side, ranges[side].first)),
+                  uintptr_t(pair->page(side, ranges[side].last)), 0};
+      }
+    }
+  }
+  std::sort(begin, end, [](const Pool& a, const Pool& b) { return a.first < b.first; });
+  for (Pool* next = begin; begin != end; begin = next) {
+    for (uintptr_t last = begin->last; next != end && next->first <= last; ++next) {
+      last = greater(last, next->last);
+    }
+    if (next - begin > 1) JITKV_TRY(visit_pools_in_phase(begin, next, visit));
+  }
+  return Status::kOk;
+}
+
+}  // namespace jitkv
