@@ -201,6 +201,13 @@ def test_a_page_past_the_end_of_any_pool_is_not_followed(memory, lists, source, 
     assert same_bytes(dst, before)
 
 
+def test_a_list_that_the_copy_overwrites_leads_nowhere_else(memory):
+    storage = memory.indices([1, 2, *[0] * 62], "pageable")
+    src, pages = memory.indices([40, 7]), memory.indices([0, 1], "pageable")
+    jitkv.copy_pages(src, storage[:4], pages, storage[:2])
+    assert storage.tolist() == [1, 40, 7, *[0] * 61]
+
+
 CLASHES = {
     "chain": (lambda p: ([p], [p]), [0, 1, 2], [1, 2, 3], "both a source and a target, got page 1"),
     "repeat": (lambda p: ([p], [p]), [0, 1, 2], [4, 5, 4], "target page once, got page 4"),

@@ -11,13 +11,15 @@ class CheckedPages {
   int64_t outside = -1;  // a page past the end, if there was one
   List lists[2];
 
-  CheckedPages(const List* given, int64_t length, const int64_t* pool_pages)
+  // Host code follows the lists unchecked while it writes, and they may lie in a target: it must
+  // ask for lists of its own.
+  CheckedPages(const List* given, int64_t length, const int64_t* pool_pages, bool own_lists)
       : count(length), lists{given[kSrc], given[kDst]} {
     find_ranges();
     auto is_inside = [&](Side side) {
       return ranges_[side].first >= 0 && ranges_[side].last < pool_pages[side];
     };
-    if (is_inside(kSrc) && is_inside(kDst)) return;
+    if (!own_lists && is_inside(kSrc) && is_inside(kDst)) return;
     kept_.allocate(2 * length);
     count = 0;
     for (int64_t i = 0; i < length; ++i) {

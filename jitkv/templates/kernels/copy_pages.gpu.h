@@ -59,7 +59,7 @@ inline Status run(const Params& p, Context& context) {
   }
 
   // 2. Check host lists. A page past the end is noted, as a kernel would, and the rest are copied.
-  const CheckedPages checked(pages.lists, pages.count, pages.pool_pages);
+  const CheckedPages checked(pages.lists, pages.count, pages.pool_pages, /*own_lists=*/any_staged);
   JITKV_TRY(checked.check_independent(context, groups));
   if (checked.outside >= 0) {
     const FaultSink sink = fault_sink(context);
