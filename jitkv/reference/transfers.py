@@ -8,11 +8,13 @@ from torch import Tensor
 from .formats import bits
 from .pages import arrange, require_below
 
+Tensors = Tensor | Sequence[Tensor]
 Layouts = str | Sequence[str] | None
 
 
-def _page_major(tensors: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
+def _page_major(tensors: Tensors, layouts: Layouts) -> list[Tensor]:
     """Views whose pages list their elements in one order, whatever the layout."""
+    tensors = [tensors] if isinstance(tensors, Tensor) else tensors
     if not layouts:
         return [bits(tensor) for tensor in tensors]
     names = [layouts] if isinstance(layouts, str) else list(layouts)
@@ -22,8 +24,8 @@ def _page_major(tensors: Sequence[Tensor], layouts: Layouts) -> list[Tensor]:
 
 
 def copy_pages(
-    src: Sequence[Tensor],
-    dst: Sequence[Tensor],
+    src: Tensors,
+    dst: Tensors,
     src_pages: Tensor,
     dst_pages: Tensor,
     src_layouts: Layouts = None,

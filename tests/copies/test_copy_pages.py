@@ -35,6 +35,13 @@ def test_k_v_and_scales_of_all_layers_move_in_one_call(backend):
     check(backend, [*layer(noise), *layer(noise)], [*layer(marked), *layer(marked)])
 
 
+def test_the_reference_takes_bare_tensors_too():
+    src, dst, expected = noise(8, 8, 4), marked(8, 8, 4), marked(8, 8, 4)
+    reference.copy_pages(src, dst, torch.tensor([3]), torch.tensor([1]))
+    expected[1] = src[3]
+    assert same_bytes(dst, expected)
+
+
 def test_more_pools_than_one_launch_takes(addressing_backend):
     check(addressing_backend, noise(300, 8, 24).unbind(0), marked(8, 300, 24).unbind(1))
 
