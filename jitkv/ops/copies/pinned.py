@@ -25,6 +25,8 @@ def pinned_empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -
     """
     shape = _shape(size)
     dtype = dtype or torch.get_default_dtype()
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"pinned_empty: dtype: expected a torch.dtype, got {dtype!r}")
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes == 0 or not torch.cuda.is_available():
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -70,8 +72,18 @@ def _release_unused() -> None:
     # Waiting would break a graph capture, so then the memory stays until the next call.
     while _unused and not torch.cuda.is_current_stream_capturing():
         memory, address = _unused.pop()
-        for device in range(torch.cuda.device_count()):
-            if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
-                torch.cuda.synchronize(device)
+        try:
+            _wait_for_gpus()
+        except BaseException as error:  # A GPU may still use it, so it must stay mapped.
+            _unused.append((memory, address))
+            if isinstance(error, RuntimeError):  # as while another stream is captured
+                return
+            raise
         torch.cuda.cudart().cudaHostUnregister(address)
         del memory  # Unmaps it.
+
+
+def _wait_for_gpus() -> None:
+    for device in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(device):  # type: ignore[attr-defined]
+            torch.cuda.synchronize(device)
