@@ -44,3 +44,36 @@ def test_compiled_copies_stay_in_place_and_in_order(real_backend):
             compiled(*got)
         step(*expected)
         assert_same_storages(got, expected)
+
+
+def assigned(pool):
+    copy = torch.empty_like(pool)
+    copy[:] = pool
+    return copy
+
+
+SNAPSHOTS = {
+    "clone": lambda p, pairs: jitkv.copy_pages(p.clone(), p, *pairs.T),
+    "clone of a view": lambda p, pairs: jitkv.copy_pages(p[:].clone()[:], p, *pairs.T),
+    "cloned target": lambda p, pairs: jitkv.copy_pages(p, p.clone(), *pairs.T),
+    "copy_": lambda p, pairs: ops.swap_blocks(torch.empty_like(p).copy_(p), p, pairs),
+    "assignment": lambda p, pairs: ops.swap_blocks(assigned(p), p, 32, pairs),
+}
+
+
+@pytest.mark.parametrize("step", SNAPSHOTS.values(), ids=SNAPSHOTS)
+def test_a_snapshot_that_the_compiler_would_drop_is_refused(step):
+    with pytest.raises(RuntimeError, match="src and dst may be copies of one tensor"):
+        torch.compile(step, fullgraph=True, backend="eager")(randn(8, 16), MAPPING)
+
+
+def test_pages_are_permuted_through_an_empty_buffer(real_backend):
+    def step(pool, order, in_order):
+        buffer = torch.empty_like(pool)
+        jitkv.copy_pages(pool, buffer, order, in_order)
+        jitkv.copy_pages(buffer, pool, in_order, in_order)
+
+    before, order = randn(8, 16), torch.randperm(8)
+    got = moved((before, order, torch.arange(8)), real_backend.device)
+    torch.compile(step, fullgraph=True)(*got)
+    assert torch.equal(got[0].cpu(), before[order])
