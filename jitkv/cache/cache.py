@@ -47,12 +47,14 @@ class PagedKVCache:
         length = max_tokens if max_length is None else max_length
         chunk = length if max_chunk is None else max_chunk
         limits = Limits(max_tokens, max_sequences, length, chunk, page_size, max_rollback)
-        self.max_length, self.page_size = length, page_size
+        self.max_length, self.page_size = limits.max_length, limits.page_size
         self.dtype = parse_dtype(dtype)
         self.device = torch.empty(0, device=device).device
         with torch.inference_mode(False):
             self._storage = Storage(layers, limits, self.dtype, self.device)
-            self._sequences = Sequences(self._storage.tables, max_sequences, length, page_size)
+            self._sequences = Sequences(
+                self._storage.tables, limits.max_sequences, limits.max_length, limits.page_size
+            )
             self._builder = StepBuilder(self._sequences, self.device)
         self.layers = self._storage.layers
         self._transfers = Transfers(self._storage.tables, self.device)
@@ -73,6 +75,8 @@ class PagedKVCache:
         self._refuse_capture("begin_step")
         if pad_to is not None:
             require_integers("begin_step", 0, pad_to=pad_to)
+            pad_to = int(pad_to)
+            self._builder.padded_frame(pad_to)  # may run out of memory, so before any change
         if self._transfers.in_flight:
             rows = self._sequences.rows
             self._transfers.settle([rows[name] for name in tokens if name in rows])

@@ -149,14 +149,14 @@ class Sequences:
                     f"sequence {name!r}, got {length}"
                 )
             for table in self.tables:
-                if not table.can_resume_at(row, length):
+                if not table.can_resume_at(row, int(length)):
                     raise ValueError(
                         f"truncate: at length {length}, sequence {name!r} needs pages that its "
                         f"window of {table.window} has given back; max_rollback is "
                         f"{table.max_rollback}"
                     )
         for name, length in lengths.items():
-            self._cut(self.rows[name], length)
+            self._cut(self.rows[name], int(length))
 
     def _cut(self, row: int, length: int) -> None:
         for table in self.tables:

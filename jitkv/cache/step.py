@@ -63,7 +63,7 @@ class _Frame:
     """Where the indices of steps of one size lie, in a buffer of 64-bit words."""
 
     def __init__(self, requests: int, rows: int, table_count: int) -> None:
-        self.words = 0
+        self.words, self.row_per_request = 0, rows == requests
         self.state_rows, self.positions = self._reserve(requests), self._reserve(rows)
         self.slots = [self._reserve(rows) for _ in range(table_count)]
         self.starts, self.seq_lens = self._reserve(requests + 1, 2), self._reserve(requests, 2)
@@ -112,6 +112,12 @@ class StepBuilder:
         staging = self._staging(len(values))
         staging.numpy()[:] = values
         return staging.to(self._device, non_blocking=True)
+
+    def padded_frame(self, pad_to: int) -> _DeviceFrame:
+        return self._frame(min(pad_to, self._sequences.max_sequences), pad_to)
+
+    def _frame(self, requests: int, rows: int) -> _DeviceFrame:
+        return self._frames.get((requests, rows)) or self._new_frame(requests, rows)
 
     @torch.inference_mode(False)
     def _new_frame(self, requests: int, rows: int) -> _DeviceFrame:
@@ -168,10 +174,7 @@ class StepBuilder:
 
     def build(self, names: tuple[Hashable, ...], appended: Appended, pad_to: int | None) -> Step:
         tokens = int(appended.counts.sum())
-        requests, rows = len(names), tokens
-        if pad_to is not None:
-            requests, rows = min(pad_to, self._sequences.max_sequences), pad_to
-        target = self._frames.get((requests, rows)) or self._new_frame(requests, rows)
+        target = self._frame(len(names), tokens) if pad_to is None else self.padded_frame(pad_to)
 
         frame = target.frame
         cells, pages = self._changes()
@@ -192,7 +195,7 @@ class StepBuilder:
 
         one_each = tokens == len(names)
         decodes = one_each or appended.counts.max() <= MOST_DECODE_QUERIES
-        query_starts = None if one_each and rows == requests else starts
+        query_starts = None if one_each and frame.row_per_request else starts
         return Step(names, *target.tensors, query_starts, None if decodes else _runs(appended))
 
 

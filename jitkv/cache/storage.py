@@ -41,6 +41,7 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
             require_integers("PagedKVCache", 0 if name == "max_rollback" else 1, **{name: value})
+            object.__setattr__(self, name, int(value))  # numpy's integers would wrap around
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -83,7 +84,8 @@ class Storage:
                 zeros = (torch.zeros(shape, dtype=layer.dtype, device=device) for shape in shapes)
                 self.states[number] = tuple(map(keep_in_place, zeros))
             else:
-                table = life_cycles.setdefault((layer.window, layer.sink_tokens), len(life_cycles))
+                life_cycle = (layer.window and int(layer.window), int(layer.sink_tokens))
+                table = life_cycles.setdefault(life_cycle, len(life_cycles))
                 members[table, pool_kind(layer)].append(number)
 
         self.tables = [limits.new_table(*life_cycle) for life_cycle in life_cycles]

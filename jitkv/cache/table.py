@@ -129,10 +129,10 @@ class PageTable:
         return originals, copies
 
     def can_resume_at(self, row: int, length: int) -> bool:
-        """Whether a query at position `length` would find every key it can see."""
+        """Whether a query at position `length` would find its own page and every key it sees."""
         first = 0 if self.window is None else max(0, length + 1 - self.window)
         columns = slice(first // self.page_size, -(-length // self.page_size))
-        return first == length or bool((self.row(row)[columns] >= 0).all())
+        return bool((self.row(row)[columns] >= 0).all())
 
     def cut(self, row: int, length: int) -> None:
         """Give back the pages past `length` tokens."""

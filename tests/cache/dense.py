@@ -43,7 +43,7 @@ class Twin:
         return step
 
     def run(self, step, tokens, **options):
-        ends = torch.tensor([0, *tokens.values()]).cumsum(0).tolist()
+        ends = torch.tensor([0, *map(int, tokens.values())]).cumsum(0).tolist()
         rows = {name: slice(*ends[i : i + 2]) for i, name in enumerate(tokens)}
         for name in tokens:
             self.dense[name] = dict(self.dense.get(name, {}))  # forks share the old one

@@ -67,6 +67,16 @@ def test_truncation_reaches_back_to_the_oldest_page_kept(max_rollback, shortest)
     twin.step({"a": 12})
 
 
+def test_a_window_of_one_cannot_resume_inside_a_page_it_gave_back():
+    twin = Twin([AttentionLayer(2, 32, window=1, query_heads=4)])
+    twin.step({"a": 20})
+    twin.step({"a": 1})
+    with pytest.raises(ValueError, match="window of 1 has given back"):
+        twin.truncate("a", 6)
+    twin.truncate("a", 8)
+    twin.step({"a": 1})
+
+
 def test_an_offloaded_sequence_gives_up_its_pages_and_its_place(real_backend):
     twin = Twin([FULL, RECURRENT, WINDOW], real_backend.device, max_tokens=32, max_sequences=1)
     twin.step({"a": 30})
@@ -120,8 +130,14 @@ def test_a_cache_made_in_inference_mode_works_outside_it():
     twin.step({"a": 1})
 
 
-def test_counts_may_be_numpy_integers():
-    Twin([FULL]).step({"a": np.int32(3), "b": np.int32(1)})
+@pytest.mark.parametrize("n", [np.int32, np.uint32])
+def test_numbers_may_be_numpy_integers(n):
+    layer = AttentionLayer(2, 32, window=n(7), sink_tokens=n(3), query_heads=4)
+    twin = Twin([FULL, layer], max_tokens=n(64), max_sequences=n(2), page_size=n(4))
+    twin.step({"a": n(13), "b": n(1)}, pad_to=n(16))
+    twin.truncate("a", n(5))
+    assert twin.used_pages() == [3, 3]
+    twin.step({"a": n(1)})
 
 
 def attend(cache, layer, *shape, **options):
@@ -137,6 +153,7 @@ REFUSALS = [
     (lambda c: c.begin_step({"a": 0}), ValueError, "count of 'a' must be an integer of at least 1"),
     (lambda c: c.begin_step({"a": 1.5}), ValueError, "got 1.5"),
     (lambda c: c.begin_step({"a": 3}, pad_to=2), ValueError, "pad_to must be at least"),
+    (lambda c: c.begin_step({"new": 1}, pad_to=2**56), RuntimeError, "alloc|overflow"),
     (lambda c: c.begin_step({"a": 1, "away": 1}), ValueError, "'away' is offloaded"),
     (lambda c: c.fork("away", "new"), ValueError, "'away' is offloaded"),
     (lambda c: c.fork("a", "away"), ValueError, "already"),
