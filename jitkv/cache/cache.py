@@ -102,6 +102,7 @@ class PagedKVCache:
         if key.shape[0] != rows:
             raise ValueError(f"write: key must have the step's {rows} rows, got {key.shape[0]}")
         pool.write(index, key, value, step._slots[pool.table])
+        step._used = True
 
     def attend(
         self,
@@ -142,6 +143,7 @@ class PagedKVCache:
         strides, `contiguous` gives the whole pool, with a `page_scale` and `page_offset`.
         """
         pool, index = self._place("view", step, layer)
+        step._used = True
         table, slots = step._tables[pool.table], step._slots[pool.table]
         scale, offset = (len(pool.layers), index) if contiguous else (1, 0)
         if contiguous:
@@ -172,6 +174,7 @@ class PagedKVCache:
         self._check_step("state", step)
         if layer not in self._storage.states:
             raise self._wrong_layer("state", layer, "a recurrent layer")
+        step._used = True
         return LayerState(self._storage.states[layer], step._state_rows)
 
     # Sequences
@@ -225,6 +228,7 @@ class PagedKVCache:
         self._sequences.evict(name)
         self._sequences.offloaded[name], self._host_copies[name] = outline, host
         self._note_loss([name])
+        self._note_copy([name])
 
     def restore(self, name: Hashable) -> None:
         """Bring an offloaded sequence back. Steps without it do not wait for the copy."""
@@ -287,6 +291,7 @@ class PagedKVCache:
         self._note_reuse()
         self._note_loss(target for target, source in sources.items() if target != source)
         if self._storage.states and sources:
+            self._note_copy([*sources, *sources.values()])
             targets, origins = self._builder.upload(target_rows + source_rows).chunk(2)
             for state in self._storage.state_tensors:
                 state[targets] = state[origins]
@@ -314,6 +319,12 @@ class PagedKVCache:
         if self._step_lost_pages:
             self._end_step()
 
+    def _note_copy(self, names: Iterable[Hashable]) -> None:
+        """A copy made before the step has run would miss what the step writes."""
+        step = self._step
+        if step is not None and not step._used and not set(names).isdisjoint(step.sequences):
+            self._end_step()
+
     def _end_step(self) -> None:
         if self._step is not None:
             self._step._valid = False
@@ -327,9 +338,14 @@ class PagedKVCache:
             raise RuntimeError(f"{call}: a replay would not repeat this; call it outside the graph")
 
     def _check_step(self, call: str, step: Step) -> None:
-        # A test of identity would tie a compiled graph to one step.
-        if not step._valid or not (torch.compiler.is_compiling() or step is self._step):
-            raise ValueError(f"{call}: step must be this cache's current step, got another")
+        if not step._valid:
+            raise ValueError(
+                f"{call}: step must be this cache's current step, got one that a later "
+                "begin_step, fork, reorder, offload or restore has ended"
+            )
+        # Comparing the steps themselves would tie a compiled graph to one of them.
+        if self._step is None or step.positions is not self._step.positions:
+            raise ValueError(f"{call}: step must be this cache's current step, got another cache's")
 
     def _place(self, call: str, step: Step, layer: int) -> tuple[Pool, int]:
         self._check_step(call, step)

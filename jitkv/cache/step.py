@@ -54,6 +54,7 @@ class Step:
     _query_starts: Tensor | None  # None when row r is sequence r
     _runs: list[Run] | None  # None when every sequence decodes
     _valid: bool = True
+    _used: bool = False  # by `write`, `view` or `state`; a graph's replay leaves no trace
 
     def __repr__(self) -> str:
         return f"Step({len(self.sequences)} sequences, {len(self.positions)} rows)"

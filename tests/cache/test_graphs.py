@@ -84,6 +84,17 @@ def test_one_graph_serves_padded_prefills_of_any_lengths(captured):
     assert counter.frame_count == (0 if captured else 1)
 
 
+def test_a_compiled_step_refuses_a_stale_or_foreign_step():
+    torch._dynamo.reset()
+    cache, other = (PagedKVCache([FULL], 16, page_size=4, dtype=torch.float32) for _ in "ab")
+    write, x = torch.compile(cache.write, backend="eager"), torch.ones(1, 2, 32)
+    stale, foreign = cache.begin_step({"a": 1}), other.begin_step({"a": 1})
+    write(cache.begin_step({"a": 1}), 0, x, x)
+    for step in (foreign, stale):
+        with pytest.raises(ValueError, match="current step"):
+            write(step, 0, x, x)
+
+
 def test_decode_steps_of_one_padded_size_keep_their_addresses(real_backend):
     cache = PagedKVCache(LAYERS, 4096, device=real_backend.device)
 

@@ -200,7 +200,30 @@ def test_only_the_current_step_is_accepted():
             cache.view(step, 0)
 
 
-def test_a_step_ends_early_only_when_its_pages_may_be_anothers():
+@pytest.mark.parametrize(
+    ("layers", "call", "ends"),
+    [
+        ([FULL], lambda c: c.offload("a"), True),
+        ([FULL], lambda c: c.fork("a", "c"), False),  # the write reaches both
+        ([FULL, RECURRENT], lambda c: c.fork("a", "c"), True),
+        ([FULL, RECURRENT], lambda c: c.reorder({"a": "b"}), True),
+        ([FULL, RECURRENT], lambda c: c.fork("b", "c"), False),
+    ],
+)
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_copy_that_misses_a_steps_writes_ends_the_step(layers, call, ends, has_run):
+    twin = Twin(layers)
+    twin.step({"a": 5, "b": 5})
+    step = twin.step({"a": 1}) if has_run else twin.cache.begin_step({"a": 1})
+    call(twin.cache)
+    if ends and not has_run:
+        with pytest.raises(ValueError, match="has ended"):
+            twin.run(step, {"a": 1})
+    else:
+        twin.cache.view(step, 0)
+
+
+def test_a_step_ends_early_when_its_pages_may_be_anothers():
     twin = Twin([FULL])
     twin.step({"a": 5, "b": 5, "c": 5})
     twin.cache.offload("a")
