@@ -53,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=args.max_new_tokens,
             prefill_chunk_size=_PREFILL_CHUNK,
+            use_cache=True,  # these three override the model's own settings
+            cache_implementation=None,
             num_beams=1,
             do_sample=bool(sampling),
             disable_compile=not args.compile,

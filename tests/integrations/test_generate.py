@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 
 import pytest
 import tokenizers
@@ -42,6 +43,17 @@ def test_it_prints_the_models_text_with_speed_and_memory(
     assert text.split() == [f"w{token}" for token in expected]
     assert re.search(rf"{len(tokens)} prompt tokens in .*; 6 new at [\d.]+ tokens/s", report)
     assert "cache: 0.02 MiB used of 0.02 MiB" in report
+
+
+@pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])
+def test_the_models_own_cache_settings_are_overridden(folder, setting, tmp_path, capsys):
+    changed = shutil.copytree(folder, tmp_path / "model")
+    transformers.GenerationConfig(**setting).save_pretrained(changed)
+    texts = []
+    for each in (folder, str(changed)):
+        assert main(["generate", each, "w5", "--max-new-tokens", "6", "--device", "cpu"]) == 0
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1]
 
 
 def test_a_seed_fixes_the_sample(folder, capsys):

@@ -184,6 +184,47 @@ def test_a_conversation_continues_and_a_reset_starts_another():
         assert_same(result, generate(model, inputs))
 
 
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 4}], ids=["whole", "chunks"])
+@pytest.mark.parametrize("new_tokens", [1, 4, 12])
+def test_a_prompt_that_the_cache_has_outgrown_is_refused(options, new_tokens):
+    """Without padding `generate` drops the mask, whose width would have given it away."""
+    model, inputs = small_model("llama"), left_padded([9, 9])
+    with paged_cache(model, 64, page_size=4) as cache:
+        generate(model, inputs, past_key_values=cache, max_new_tokens=new_tokens)
+        with pytest.raises(ValueError, match=r"reset\(\) starts a new batch"):
+            generate(model, inputs, past_key_values=cache, **options)
+        assert cache.paged.length(0) == 8 + new_tokens
+
+
+def test_generating_with_use_cache_off_is_refused():
+    model = small_model("llama", use_cache=False)
+    with paged_cache(model, 64) as cache, pytest.raises(ValueError, match="use_cache=True"):
+        generate(model, left_padded([9]), past_key_values=cache)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "row", "column"), [([9, 9], 0, 4), ([9, 5], 0, 4), ([9, 5], 1, 3)]
+)
+def test_the_mask_of_cached_columns_cannot_change(lengths, row, column):
+    model, inputs = small_model("llama"), left_padded(lengths)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+    mask[row, column] ^= 1
+    with paged_cache(model, 64, page_size=4) as cache:
+        model(**inputs, past_key_values=cache)
+        with pytest.raises(ValueError, match="9 cached columns must stay"):
+            model(inputs["input_ids"][:, -1:], attention_mask=mask, past_key_values=cache)
+
+
+def test_the_cache_of_a_deeper_model_is_refused():
+    draft, target = small_model("llama", num_hidden_layers=1), small_model("llama")
+    with (
+        paged_cache(draft, 64),
+        paged_cache(target, 64) as cache,
+        pytest.raises(ValueError, match="model's 1 layers, got 2"),
+    ):
+        draft(**left_padded([9]), past_key_values=cache)
+
+
 @torch.no_grad()
 def test_rows_can_be_cropped_repeated_and_selected():
     model, inputs = small_model("llama"), left_padded(LENGTHS)
@@ -234,6 +275,19 @@ def test_leaving_the_block_restores_the_model():
         generate(model, inputs, past_key_values=cache)
 
 
+def test_leaving_the_block_rolls_a_failed_pass_back():
+    model, inputs = small_model("llama"), left_padded([9])
+    with (
+        pytest.raises(ZeroDivisionError),
+        paged_cache(model, 64, page_size=4) as cache,
+        model.model.layers[0].register_forward_hook(lambda *_: 1 / 0),
+    ):
+        model(**inputs, past_key_values=cache)
+    assert cache.stats().used_bytes == 0
+    with pytest.raises(ValueError, match="only inside its `with` block"):
+        model(**inputs, past_key_values=cache)
+
+
 def test_masks_that_are_not_causal_are_refused():
     model, inputs = small_model("gemma3"), left_padded([6])
     with paged_cache(model, 64) as cache:
@@ -250,12 +304,15 @@ def test_unsupported_models_are_refused():
     gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=12, vocab_size=8))
     split, wrapped = small_model("llama"), small_model("deepseek_v3")
     split.lm_head.to("meta")
+    pruned = small_model("llama")
+    del pruned.model.layers[1]
     attention = wrapped.model.layers[0].self_attn
     attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
     for model, message in [
         (gpt2, "one of deepseek_v3, .*got 'gpt2'"),
         (small_model("gemma3_text", use_bidirectional_attention=True), "must be causal"),
         (split, "on one device"),
+        (pruned, r"2 layers, in order, got layers \[0\]"),
         (wrapped, "plain Linear"),
     ]:
         with pytest.raises(ValueError, match=message), paged_cache(model, 64):

@@ -41,13 +41,13 @@ class Batch:
                 f"paged_cache: with {self.columns} columns cached, the batch and its attention "
                 f"mask must be {list(expected)}, got {list(found)}; reset() starts a new batch"
             )
-        if (
-            not new_columns
-        ):  # `generate` has cut the cached columns off a prompt no longer than them
-            raise ValueError("paged_cache: the input has no new token; reset() starts a new batch")
+        if not new_columns:
+            raise ValueError("paged_cache: the input must have at least one token, got none")
         real = np.ones((size, new_columns), bool)
         if mask is not None:
-            real = mask[:, -new_columns:].cpu().numpy().astype(bool)
+            whole = mask.cpu().numpy().astype(bool)
+            self._check_cached(whole[:, : self.columns])
+            real = whole[:, self.columns :]
         if self.pending and np.array_equal(real, self._real):
             return
         self.remove_columns(0)
@@ -62,6 +62,16 @@ class Batch:
             padding[:, -new_columns:] = ~real
             self._padding = padding
         self._columns, self._real, self.pending = expected[1], real, True
+
+    def _check_cached(self, mask: np.ndarray) -> None:
+        """A stored token cannot be hidden, and padding was never stored."""
+        padding = self._padding[:, : mask.shape[1]]
+        width = padding.shape[1]
+        if not mask[:, width:].all() or (width and (mask[:, :width] == padding).any()):
+            raise ValueError(
+                f"paged_cache: the attention mask of the {self.columns} cached columns must stay "
+                "as it was, got another; reset() starts a new batch"
+            )
 
     def remove_columns(self, count: int) -> None:
         """Drop the last `count` columns, and those of a pending pass."""

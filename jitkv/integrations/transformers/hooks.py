@@ -1,12 +1,18 @@
 """Puts jitkv's mask and attention functions into a model, and takes them out again."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from jitkv.cache import PagedKVCache
 
@@ -14,6 +20,7 @@ from .model_cache import ModelCache, PagedLayer, QueryOffset
 from .models import cache_keyword, check_model, latent_modules, layers_of
 
 _NAME = "jitkv"
+_PREPARE_INPUTS = "prepare_inputs_for_generation"
 _NO_CACHE = "paged_cache: inside the block, every call of the model must be given the cache"
 
 
@@ -25,11 +32,17 @@ def _begin_forward(
     mask_function: Callable[..., Tensor],
     attention_mask: Tensor | None,
     device: torch.device,
+    config: PreTrainedConfig,
     **_: Any,
 ) -> Tensor:
     """The mask function. `generate` calls it outside the compiled graph: the step starts here."""
     if not isinstance(q_offset, QueryOffset):
         raise ValueError(_NO_CACHE)
+    cached, layers = len(q_offset.batch.cache.layers), config.get_text_config().num_hidden_layers
+    if cached != layers:  # only its last layer ends a pass
+        raise ValueError(
+            f"paged_cache: the cache must have the model's {layers} layers, got {cached}"
+        )
     if q_length > 1:
         rows = torch.arange(batch_size, device=device)[:, None]
         queries = torch.arange(q_offset, q_offset + q_length - 1, device=device)
@@ -97,6 +110,28 @@ def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[...
     return replacement
 
 
+def _refusing_repeats(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:
+    """`generate` has two ways to feed cached tokens again, which would pass for new ones."""
+
+    @functools.wraps(prepare_inputs)  # `generate` reads its signature
+    def replacement(*args: Any, **inputs: Any) -> Any:
+        if inputs.get("use_cache") is False:
+            raise ValueError(
+                "paged_cache: generate needs use_cache=True, got False (which may be the model's "
+                "own default)"
+            )
+        # What is left of the prompt without the cached columns. A chunk shows it in its positions.
+        left, positions = inputs.get("next_sequence_length"), inputs.get("position_ids")
+        if (left is not None and left < 1) or (positions is not None and not positions.numel()):
+            raise ValueError(
+                "paged_cache: the prompt must be the cached text and at least one more token, got "
+                "one no longer than that text; reset() starts a new batch"
+            )
+        return prepare_inputs(*args, **inputs)
+
+    return replacement
+
+
 @contextmanager
 def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(owner)
@@ -127,10 +162,16 @@ def paged_cache(
     config = model.config.get_text_config()
     dtype = model.dtype if dtype is None else dtype
     paged = PagedKVCache(layers, max_tokens, dtype=dtype, device=model.device, **options)
+    cache = ModelCache(paged, model.dtype)
     with ExitStack() as stack:
+        stack.callback(cache._batch.remove_columns, 0)  # those of a pass that failed
         stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         config._attn_implementation = _NAME
         stack.enter_context(_replaced(model, "get_compiled_call", _compile_only_decoding(model)))
+        if prepare_inputs := getattr(model, _PREPARE_INPUTS, None):
+            stack.enter_context(
+                _replaced(model, _PREPARE_INPUTS, _refusing_repeats(prepare_inputs))
+            )
         for module in latent_modules(model):
             stack.enter_context(_replaced(module, "expand_kv", _keep_latents))
-        yield ModelCache(paged, model.dtype)
+        yield cache

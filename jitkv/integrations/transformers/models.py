@@ -66,6 +66,13 @@ def check_model(model: PreTrainedModel) -> None:
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) != 1:
         raise ValueError(f"paged_cache: the model must be on one device, got {sorted(devices)}")
+    count = model.config.get_text_config().num_hidden_layers
+    indices = [module.layer_idx for module in model.modules() if hasattr(module, "o_proj")]
+    if indices != list(range(count)):
+        raise ValueError(
+            f"paged_cache: the model must have its config's {count} layers, in order, "
+            f"got layers {indices}"
+        )
     for module in latent_modules(model):
         if type(module.kv_b_proj) is not torch.nn.Linear:
             raise ValueError(
