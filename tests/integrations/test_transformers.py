@@ -196,6 +196,18 @@ def test_a_prompt_that_the_cache_has_outgrown_is_refused(options, new_tokens):
         assert cache.paged.length(0) == 8 + new_tokens
 
 
+def test_assisted_decoding_never_stores_the_cached_text_twice():
+    model, tokens = small_model("llama"), left_padded([12])["input_ids"]
+    with paged_cache(model, 64, page_size=4) as cache:
+        model(tokens[:, :9], past_key_values=cache)
+        with pytest.raises(ValueError, match=r"reset\(\) starts a new batch"):
+            generate(
+                model, {"input_ids": tokens}, past_key_values=cache, prompt_lookup_num_tokens=2
+            )
+        result = generate(model, {"input_ids": tokens}, past_key_values=cache)
+    assert_same(result, generate(model, {"input_ids": tokens}))
+
+
 def test_generating_with_use_cache_off_is_refused():
     model = small_model("llama", use_cache=False)
     with paged_cache(model, 64) as cache, pytest.raises(ValueError, match="use_cache=True"):

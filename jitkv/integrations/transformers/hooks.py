@@ -110,24 +110,38 @@ def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[...
     return replacement
 
 
-def _refusing_repeats(prepare_inputs: Callable[..., Any]) -> Callable[..., Any]:
-    """`generate` has two ways to feed cached tokens again, which would pass for new ones."""
+def _refuse_repeats(input_ids: Tensor, inputs: dict[str, Any], columns: int) -> None:
+    """`generate` has ways to feed cached tokens again, and they would pass for new ones."""
+    if inputs.get("use_cache") is False:
+        raise ValueError(
+            "paged_cache: generate needs use_cache=True, got False (which may be the model's own "
+            "default)"
+        )
+    if not columns or not inputs.get("is_first_iteration"):
+        return
+    # What is left of the prompt without the cached columns. A chunk shows it in its positions.
+    left, positions = inputs.get("next_sequence_length"), inputs.get("position_ids")
+    if (left is not None and left < 1) or (positions is not None and not positions.numel()):
+        raise ValueError(
+            f"paged_cache: the prompt must be longer than the {columns} columns cached; "
+            "reset() starts a new batch"
+        )
+    uncut = left is None and positions is not None and positions.shape == input_ids.shape
+    if uncut and inputs.get("attention_mask") is None and not inputs["position_ids"][:, 0].any():
+        raise ValueError(
+            f"paged_cache: assisted decoding would feed the {columns} cached columns again; "
+            "reset() starts a new batch"
+        )
+
+
+def _checked_inputs(model: PreTrainedModel) -> Callable[..., Any]:
+    prepare_inputs, keyword = getattr(model, _PREPARE_INPUTS), cache_keyword(model)
 
     @functools.wraps(prepare_inputs)  # `generate` reads its signature
-    def replacement(*args: Any, **inputs: Any) -> Any:
-        if inputs.get("use_cache") is False:
-            raise ValueError(
-                "paged_cache: generate needs use_cache=True, got False (which may be the model's "
-                "own default)"
-            )
-        # What is left of the prompt without the cached columns. A chunk shows it in its positions.
-        left, positions = inputs.get("next_sequence_length"), inputs.get("position_ids")
-        if (left is not None and left < 1) or (positions is not None and not positions.numel()):
-            raise ValueError(
-                "paged_cache: the prompt must be the cached text and at least one more token, got "
-                "one no longer than that text; reset() starts a new batch"
-            )
-        return prepare_inputs(*args, **inputs)
+    def replacement(input_ids: Tensor, *args: Any, **inputs: Any) -> Any:
+        if isinstance(cache := inputs.get(keyword), ModelCache):
+            _refuse_repeats(input_ids, inputs, cache.get_seq_length())
+        return prepare_inputs(input_ids, *args, **inputs)
 
     return replacement
 
@@ -168,10 +182,8 @@ def paged_cache(
         stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         config._attn_implementation = _NAME
         stack.enter_context(_replaced(model, "get_compiled_call", _compile_only_decoding(model)))
-        if prepare_inputs := getattr(model, _PREPARE_INPUTS, None):
-            stack.enter_context(
-                _replaced(model, _PREPARE_INPUTS, _refusing_repeats(prepare_inputs))
-            )
+        if hasattr(model, _PREPARE_INPUTS):
+            stack.enter_context(_replaced(model, _PREPARE_INPUTS, _checked_inputs(model)))
         for module in latent_modules(model):
             stack.enter_context(_replaced(module, "expand_kv", _keep_latents))
         yield cache
