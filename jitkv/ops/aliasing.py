@@ -10,9 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves
 
+from .graph import possible_bases, possible_copies, storage
+
 # Written arguments that are no pool. They may be sliced in the graph, as Q is from a fused QKV.
 _ACTIVATIONS = {"query", "key_out", "value_out", "out", "lse", "slots", "positions"}
 _WRITTEN_INPUTS = "_jitkv_written_inputs"
+_Named = list[tuple[str, torch.Tensor]]
 
 
 def unalias(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,20 +41,49 @@ def check_traceable(op: str, arguments: dict[str, Any], written: Sequence[str]) 
     ]
     # The compiler runs this again on the finished graph, which shows inputs that came later.
     written_inputs = vars(shape_env).setdefault(_WRITTEN_INPUTS, {})
-    tensors = [(name, t) for name in written for t in tree_leaves(arguments[name]) if t is not None]
+    tensors = _tensors(arguments, written)
+    _check_snapshots(op, tensors, _tensors(arguments, list(arguments)))
     for index, (name, tensor) in enumerate(tensors):
         for other_name, other in tensors[:index]:
-            if name not in _ACTIVATIONS and _storage(other) == _storage(tensor):
+            if name not in _ACTIVATIONS and storage(other) == storage(tensor):
                 _refuse(op, name, f"shares its storage with {other_name}")
-        owner = next((one.fake for one in inputs if _storage(one.fake) == _storage(tensor)), None)
+        owner = next((one.fake for one in inputs if storage(one.fake) == storage(tensor)), None)
         if owner is not None:
-            written_inputs[_storage(tensor)] = (op, name, owner)
+            written_inputs[storage(tensor)] = (op, name, owner)
         if owner is not tensor:
             _check_view(op, name, tensor, owner, inputs)
     for one in inputs:
-        writer = written_inputs.get(_storage(one.fake))
+        writer = written_inputs.get(storage(one.fake))
         if writer is not None and writer[2] is not one.fake:
             _refuse(writer[0], writer[1], "shares its storage with another input of the graph")
+
+
+def _tensors(arguments: dict[str, Any], names: Sequence[str]) -> _Named:
+    found: _Named = []
+    for name in names:
+        value = arguments[name]
+        if isinstance(value, list | tuple):
+            found += [(f"{name}[{i}]", t) for i, t in enumerate(value)]
+        else:
+            found.append((name, value))
+    return [(name, t) for name, t in found if isinstance(t, torch.Tensor)]
+
+
+def _check_snapshots(op: str, written: _Named, given: _Named) -> None:
+    """A snapshot that the compiler drops would be read while the pool is overwritten."""
+    from torch._dynamo.utils import get_current_node
+
+    if (node := get_current_node()) is None:
+        return
+    read = [(name, t) for name, t in given if name not in dict(written)]
+    for name, pool in written:
+        copies = set() if name in _ACTIVATIONS else possible_copies(node, pool)
+        if other := next((other for other, t in read if copies and storage(t) in copies), None):
+            raise ValueError(
+                f"jitkv.{op}: {other} and {name} may be copies of one tensor, made inside the "
+                "graph, which torch.compile would merge. Pass separate tensors, or go through a "
+                "buffer from torch.empty that `copy_pages` or `gather` fills"
+            )
 
 
 def _check_view(
@@ -61,7 +93,7 @@ def _check_view(
     from torch._dynamo.utils import get_current_node
 
     node = get_current_node()
-    bases = _possible_bases(node, view) if node else [] if owner is None else [owner]
+    bases = possible_bases(node, view) if node else [] if owner is None else [owner]
     if bases and (name not in _ACTIVATIONS or any(base.dtype != view.dtype for base in bases)):
         _refuse(op, name, "is a view made inside the graph, or shares its storage with an input")
     if any(base.storage_offset() != 0 for base in bases):
@@ -74,36 +106,6 @@ def _check_view(
     if (bases or view._base is not None) and isinstance(offset, torch.SymInt):
         for symbol in offset.node.expr.free_symbols:
             offset.node.shape_env.evaluate_expr(symbol)
-
-
-def _possible_bases(call: Any, view: torch.Tensor) -> list[torch.Tensor]:
-    """The tensor that `view` was cut from in the graph, if any, and all that may take its place.
-
-    Inductor drops a step such as `clone` whose result is laid out like its argument.
-    """
-
-    def value(node: Any) -> Any:
-        return node.meta.get("example_value")
-
-    def shares(node: Any) -> bool:
-        leaves = tree_leaves(value(node))
-        return any(isinstance(t, torch.Tensor) and _storage(t) == _storage(view) for t in leaves)
-
-    def form(node: Any) -> object:
-        t = value(node)
-        return isinstance(t, torch.Tensor) and (t.dtype, str(t.shape), str(t.stride()))
-
-    origin = call
-    while earlier := next(filter(shares, origin.all_input_nodes), None):
-        origin = earlier
-    if value(origin) is view:
-        return []
-    nodes = [origin]
-    for node in nodes:
-        alike = (one for one in node.all_input_nodes if form(one) and form(one) == form(node))
-        nodes += [one for one in alike if one not in nodes]
-    leaves = (t for node in nodes for t in tree_leaves(value(node)) if isinstance(t, torch.Tensor))
-    return [t for t in leaves if len(nodes) > 1 or _storage(t) == _storage(view)]
 
 
 def _guard_storage_offset(source: Any) -> None:
@@ -121,7 +123,3 @@ def _refuse(op: str, name: str, reason: str) -> NoReturn:
         "separate tensors; or one pool once, with `layer` and `cache_dtype`; or views wrapped "
         "once, outside the graph, in jitkv.unalias"
     )
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata

@@ -63,7 +63,7 @@ SNAPSHOTS = {
 
 @pytest.mark.parametrize("step", SNAPSHOTS.values(), ids=SNAPSHOTS)
 def test_a_snapshot_that_the_compiler_would_drop_is_refused(step):
-    with pytest.raises(RuntimeError, match="src and dst may be copies of one tensor"):
+    with pytest.raises(RuntimeError, match=r"src\S* and dst\S* may be copies of one tensor"):
         torch.compile(step, fullgraph=True, backend="eager")(randn(8, 16), MAPPING)
 
 

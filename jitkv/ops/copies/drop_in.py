@@ -12,13 +12,9 @@ from ..registry import op
 from .devices import run_on_gpu_of
 from .pages import launch_page_copy
 from .pools import plain_pools
-from .tracing import refusing_snapshots
 
 
-@op(
-    "swap_blocks(Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()",
-    fake=refusing_snapshots("swap_blocks"),
-)
+@op("swap_blocks(Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()")
 def plan_swap_blocks(
     call: Call, src: Operand, dst: Operand, block_bytes: Int, block_mapping: Operand
 ) -> None:
@@ -33,10 +29,7 @@ def plan_swap_blocks(
     launch_page_copy(call, [plain_pools(call, src, dst)], *_columns(call, block_mapping))
 
 
-@op(
-    "swap_blocks.aiter(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()",
-    fake=refusing_snapshots("swap_blocks.aiter"),
-)
+@op("swap_blocks.aiter(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()")
 def plan_swap_blocks_aiter(call: Call, src: Operand, dst: Operand, block_mapping: Operand) -> None:
     run_on_gpu_of(call, src, dst, block_mapping)
     launch_page_copy(call, [plain_pools(call, src, dst)], *_columns(call, block_mapping))

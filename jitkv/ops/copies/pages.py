@@ -14,7 +14,6 @@ from ..views import ACCESS_BYTES, check_writable, widest_access
 from .devices import common_params, is_on_host, list_params, run_on_gpu_of
 from .nest import Nest, plan_nest
 from .pools import Pool, laid_out_pools, plain_pools
-from .tracing import refusing_snapshots
 
 _MAX_PAGE_UNITS = (1 << 31) - 1024  # The kernel counts them in 32 bits.
 
@@ -51,8 +50,7 @@ def copy_pages(
 
 @op(
     "copy_pages(Tensor[] src, Tensor(a!)[] dst, Tensor src_pages, Tensor dst_pages, "
-    "str[]? src_layouts=None, str[]? dst_layouts=None, int max_blocks=0) -> ()",
-    fake=refusing_snapshots("copy_pages"),
+    "str[]? src_layouts=None, str[]? dst_layouts=None, int max_blocks=0) -> ()"
 )
 def plan_copy_pages(
     call: Call,
