@@ -70,6 +70,28 @@ def test_bad_mla_argument_is_named(model, blamed, changes):
         jitkv.decode_mla(**keywords(model) | changes)
 
 
+def test_result_that_overlaps_an_argument_is_refused():
+    query, *others = MODEL.call([20, 5])[1]
+    both = query.repeat(2, 1, 1)
+    jitkv.decode_into(both[2:], None, both[:2], *others)
+    for out in (both[1:3], both[:2].view(8, 2, 64).transpose(0, 1)):
+        with pytest.raises(ValueError, match="out: expected other memory than query's"):
+            jitkv.decode_into(out, None, both[:2], *others)
+    lse = both[3].view(FP32)[:2, :8]
+    with pytest.raises(ValueError, match="lse: expected other memory than out's"):
+        jitkv.decode_into(both[2:], lse, both[:2], *others)
+    assert torch.equal(both[:2], query)
+
+
+def test_out_may_be_the_query_or_lie_between_its_rows(backend):
+    query, *others = moved(MODEL.call([300, 0, 20])[1], backend.device)
+    expected, fused = jitkv.decode(query, *others), query.repeat(1, 2, 1)
+    jitkv.decode_into(fused[:, 8:], None, fused[:, :8], *others)
+    jitkv.decode_into(query, None, query, *others)
+    assert torch.equal(fused[:, 8:], expected)
+    assert torch.equal(query, expected)
+
+
 def test_no_requests(backend):
     query, keys, values, table, lengths = moved(MODEL.call([1])[1], backend.device)
     assert jitkv.decode(query[:0], keys, values, table[:0], lengths[:0]).shape == (0, 8, 64)

@@ -97,6 +97,26 @@ def test_bad_argument_is_named(changes):
         jitkv.compute_slots(**small_call("cpu", **changes))
 
 
+@pytest.mark.parametrize(
+    ("result", "other"),
+    [("positions", "slots"), ("positions", "seq_lens"), ("slots", "starts")],
+)
+def test_result_that_overlaps_an_argument_is_refused(result, other):
+    call = small_call("cpu")
+    jitkv.compute_slots(**call)
+    size = len(call[other])
+    both = torch.cat([call[other], call[result]])
+    jitkv.compute_slots(**call | {other: both[:size], result: both[size:]})
+    with pytest.raises(ValueError, match=f"{result}: expected other memory than {other}'s"):
+        jitkv.compute_slots(**call | {other: both[:size], result: both[size - 1 : -1]})
+
+
+def test_slots_and_positions_may_interleave():
+    both = torch.zeros(6, 2, dtype=I64)
+    jitkv.compute_slots(**small_call("cpu", slots=both[:, 0], positions=both[:, 1]))
+    assert both.T.tolist() == [[31, 8, 9, 20, -1, -1], [3, 4, 5, 0, 0, 0]]
+
+
 def test_opcheck(real_backend):
     torch.library.opcheck(
         torch.ops.jitkv.compute_slots.default, (), small_call(real_backend.device)

@@ -13,6 +13,7 @@ from ..call import Call
 from ..operand import Operand
 from ..views import cache_params, check_dtype, check_writable, rows_params
 from . import tiling
+from .overlap import check_no_overlap, is_in_place
 from .problem import Cached, Problem
 from .requests import MAX_COUNT, check_count, request_params
 
@@ -47,12 +48,14 @@ def launch_attention(
     _check_problem(call, problem)
     tokens, heads = query.shape[0], int(query.shape[1])
     shape = (tokens, heads, problem.value.width)
-    if out is None:
-        out = call.output(shape, query.dtype)
-    else:
+    if out is not None:
         _check_result(call, out, shape, query.dtype)
     if lse is not None:
         _check_result(call, lse, shape[:2], torch.float32)
+    if out is None:
+        out = call.output(shape, query.dtype)
+    elif tokens != 0:
+        _check_overlaps(call, problem, out, lse)
     if tokens == 0:
         return
 
@@ -136,6 +139,15 @@ def _check_result(call: Call, result: Operand, shape: tuple[Int, ...], dtype: to
     if result.shape != shape:
         raise call.error(result.name, f"shape {list(shape)}", list(result.shape))
     check_writable(call, result)
+
+
+def _check_overlaps(call: Call, problem: Problem, out: Operand, lse: Operand | None) -> None:
+    query = problem.query
+    inputs = problem.page_table, problem.seq_lens, problem.query_starts, problem.sinks
+    # Every kernel has finished with a row of the query before it stores that row's result.
+    check_no_overlap(call, out, None if is_in_place(out, query) else query, *inputs)
+    if lse is not None:
+        check_no_overlap(call, lse, out, query, *inputs)
 
 
 def _lse_params(call: Call, lse: Operand | None) -> Params:

@@ -9,6 +9,7 @@ from ..call import Call
 from ..operand import Operand
 from ..registry import TABLE, op
 from ..views import check_writable, index_params
+from .overlap import check_no_overlap
 from .requests import request_params
 
 
@@ -66,5 +67,9 @@ def plan_compute_slots(
     }
     for written in filter(None, (slots, positions)):
         check_writable(call, written)
-    if rows != 0:
-        call.launch("compute_slots", params)
+    if rows == 0:
+        return
+    check_no_overlap(call, slots, page_table, starts, seq_lens)
+    if positions is not None:
+        check_no_overlap(call, positions, slots, page_table, starts, seq_lens)
+    call.launch("compute_slots", params)
