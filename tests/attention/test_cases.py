@@ -164,6 +164,11 @@ def test_value_scales_far_apart(addressing_backend):
     check(addressing_backend, op, args, options)
 
 
+@pytest.mark.parametrize("softcap", [2.0**-32, 2.0**32])
+def test_ends_of_the_softcap_range(addressing_backend, softcap):
+    check(addressing_backend, *MODEL.call([70, 33], softcap=softcap))
+
+
 def test_logits_that_keep_rising(addressing_backend):
     op, args, options = MODEL.call([400])
     args[0].fill_(1)

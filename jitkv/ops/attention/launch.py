@@ -1,7 +1,6 @@
 """The checks and the launch that decode and decode_mla share."""
 
 import dataclasses
-import math
 
 import torch
 
@@ -18,6 +17,8 @@ from .problem import Cached, Problem
 from .requests import MAX_COUNT, check_count, request_params
 
 MAX_HEAD_SIZE = 2048
+# Kernels hold these, and their quotient, in fp32.
+_LARGEST_SCALE, _LARGEST_CAP = 2.0**64, 2.0**32
 
 
 def check_query(call: Call, query: Operand) -> int:
@@ -118,16 +119,15 @@ def _check_problem(call: Call, problem: Problem) -> None:
     if problem.query_starts is None and tokens != requests:
         expected = f"one token for each of {requests} requests, or query_starts"
         raise call.error(query.name, expected, f"{tokens} tokens")
-    if not math.isfinite(problem.softmax_scale):
-        raise call.error("softmax_scale", "a finite number", problem.softmax_scale)
+    if not abs(problem.softmax_scale) <= _LARGEST_SCALE:
+        raise call.error("softmax_scale", "a number from -2^64 to 2^64", problem.softmax_scale)
     if problem.window is not None and problem.window < 1:
         raise call.error("window", "None or at least 1", problem.window)
     if problem.sink_tokens < 0:
         raise call.error("sink_tokens", "at least 0", problem.sink_tokens)
-    if problem.softcap is not None and not 0 <= problem.softcap < math.inf:
-        raise call.error(
-            "softcap", "a finite positive number, or None or 0 for no cap", problem.softcap
-        )
+    if problem.softcap and not 1 / _LARGEST_CAP <= problem.softcap <= _LARGEST_CAP:
+        expected = "a number from 2^-32 to 2^32, or None or 0 for no cap"
+        raise call.error("softcap", expected, problem.softcap)
     if problem.sinks is not None:
         check_dtype(call, problem.sinks, (torch.float32,))
         if problem.sinks.shape != (heads,):
