@@ -74,6 +74,15 @@ def test_bad_mla_argument_is_named(model, blamed, changes):
         jitkv.decode_mla(**keywords(model) | changes)
 
 
+@pytest.mark.parametrize(
+    ("blamed", "layout"), [("layout", "BXHD"), ("key_cache", "B2NHD"), ("key_cache", "BNH(2D)")]
+)
+def test_bad_layout_is_named_while_tracing(blamed, layout):
+    query, keys, _, *indices = (tensor.to("meta") for tensor in MODEL.call([20, 5])[1])
+    with pytest.raises(ValueError, match=f"jitkv.decode: {blamed}: expected"):
+        jitkv.decode(query, keys, None, *indices, layout)
+
+
 def test_result_that_overlaps_an_argument_is_refused():
     query, *others = MODEL.call([20, 5])[1]
     both = query.repeat(2, 1, 1)

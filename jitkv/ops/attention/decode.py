@@ -6,7 +6,7 @@ import torch
 
 from ...build.program import Int
 from ...formats import CACHE_DTYPES, TILED_ROWS, cache_dtype_name
-from ...layout import PACKED, parse
+from ...layout import PACKED, LayoutError, parse
 from ..caches import resolve_caches
 from ..call import Call
 from ..operand import Operand
@@ -99,18 +99,24 @@ def _fake_decode(
     cache_dtype: str | None,
     *others: Any,
 ) -> torch.Tensor:
-    cache, axes = key_cache if value_cache is None else value_cache, parse(layout)[-1]
+    def error(argument: str, expected: str, got: object) -> ValueError:
+        return ValueError(f"jitkv.decode: {argument}: expected {expected}, got {got}")
+
+    try:
+        axes = parse(layout)[-1]
+    except LayoutError as wrong:
+        raise error("layout", wrong.expected, wrong.got) from None
+    name, cache = ("key_cache", key_cache) if value_cache is None else ("value_cache", value_cache)
     if cache.ndim != len(axes):
-        expected = f"{len(axes)} axes for layout {layout!r}"
-        raise ValueError(
-            f"jitkv.decode: caches: expected {expected}, got shape {list(cache.shape)}"
-        )
+        raise error(name, f"{len(axes)} axes for layout {layout!r}", f"shape {list(cache.shape)}")
     width = 1
     for axis, size in zip(axes, cache.shape, strict=True):
         width *= size if axis in ("D", "d", PACKED) else 1
     held = next((d for d in CACHE_DTYPES if cache_dtype_name(d) == cache_dtype), cache.dtype)
     width = width * cache.itemsize // held.itemsize
     if PACKED in axes:
+        if width <= query.shape[-1]:
+            raise error(name, f"a (2D) axis that holds K's {query.shape[-1]} values and V", width)
         width -= query.shape[-1]
     return query.new_empty(*query.shape[:2], width)
 
