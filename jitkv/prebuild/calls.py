@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -87,15 +88,17 @@ class Engine:
         query = _meta(
             _REQUESTS, layer.query_heads or layer.heads, layer.head_size, dtype=self.dtype
         )
-        rotary_size = int(layer.head_size * self.model.rotary_fraction) // 2 * 2
-        norm = _meta(layer.head_size, dtype=self.dtype) if self.model.norms_heads else None
-        for table_dtype in dict.fromkeys((self.dtype, torch.float32)):
-            cos_sin = _meta(_PAGES, rotary_size, dtype=table_dtype)
-            for key_out in (None, key):
-                torch.ops.jitkv.rotary_write(
-                    query, key, value, *caches, slots, slots, cos_sin,
-                    query_norm=norm, key_norm=norm, key_out=key_out, **scaled,
-                )  # fmt: skip
+        sizes = [int(layer.head_size * part) // 2 * 2 for part in self.model.rotary_fractions]
+        # Tables, and weights such as Gemma's 1 + w, are often kept in float32.
+        dtypes = (self.dtype, torch.float32)
+        tables = [_meta(_PAGES, size, dtype=dtype) for size in sizes if size for dtype in dtypes]
+        weights = [_meta(layer.head_size, dtype=dtype) for dtype in reversed(dtypes)]
+        norms: Sequence[Tensor | None] = weights if self.model.norms_heads else [None]
+        for norm, cos_sin, key_out in product(norms, tables, (None, key)):
+            torch.ops.jitkv.rotary_write(
+                query, key, value, *caches, slots, slots, cos_sin,
+                query_norm=norm, key_norm=norm, key_out=key_out, **scaled,
+            )  # fmt: skip
 
     def _decode_call(
         self,

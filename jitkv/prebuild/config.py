@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model"),
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
 }
+_SHAPES = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
+# What a config calls the shapes of its sliding layers, or of its global ones.
+_OTHER_LAYERS = (
+    {name: f"swa_{name}" for name in _SHAPES},
+    {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"},
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Model:
 
     layers: tuple[AttentionLayer | LatentLayer, ...]
     dtype: str = "bfloat16"
-    rotary_fraction: float = 1.0
+    rotary_fractions: tuple[float | Fraction, ...] = (1,)
     norms_heads: bool = False
 
     def shard(self, ranks: int) -> "Model":
@@ -106,13 +113,14 @@ def model_of(outer: Mapping[str, Any]) -> Model:
         fields.optional(name)
     if (count := fields.optional("num_hidden_layers") or 1) > _MAX_LAYERS:
         raise ValueError(f"num_hidden_layers must be at most {_MAX_LAYERS}, got {count}")
-    fields = _Fields(_with_defaults(config))
+    config = _with_defaults(config)
+    layers = [_layer(_Fields(config | changes)) for changes in ({}, *_layer_changes(config))]
     kind = str(config.get("model_type", ""))
     return Model(
-        (_layer(fields),),
+        tuple(dict.fromkeys(layers)),
         str(dtype or Model.dtype),
-        rotary_fraction=fields.number("partial_rotary_factor") or fields.number("rotary_pct") or 1,
-        norms_heads=kind.startswith(("qwen3", "gemma3")) or bool(config.get("use_qk_norm")),
+        tuple(dict.fromkeys(_rotary_fractions(config, layers[0]))),
+        kind.startswith(("qwen3", "gemma3", "gemma4")) or bool(config.get("use_qk_norm")),
     )
 
 
@@ -155,15 +163,51 @@ class _Fields:
             raise ValueError(f"{name} is missing")
         return value
 
-    def number(self, name: str) -> float | None:
+    def fraction(self, name: str) -> float | None:
         value = self.get(name)
-        if value is not None and type(value) not in (int, float):
-            raise ValueError(f"{name} must be a number, got {value!r}")
+        if value is not None and not (type(value) in (int, float) and 0 <= value <= 1):
+            raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
         return value or None
 
 
+def _objects_in(value: object) -> list[dict[str, Any]]:
+    values = value.values() if isinstance(value, dict) else ()
+    return [one for one in values if isinstance(one, dict)]
+
+
+def _layer_changes(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """How some of the model's layers differ from the shapes at the top of its config."""
+    if per_layer := _objects_in(config.get("per_layer_config")):
+        yield from per_layer
+        return
+    for names in _OTHER_LAYERS:
+        yield {name: config[other] for name, other in names.items() if config.get(other)}
+    lists = {name: config.get(f"{name}_per_layer") for name in _SHAPES}
+    columns = {name: sizes for name, sizes in lists.items() if isinstance(sizes, list)}
+    for sizes in zip(*columns.values(), strict=False):
+        yield dict(zip(columns, sizes, strict=True))
+
+
+def _rotary_fractions(
+    config: Mapping[str, Any], layer: AttentionLayer | LatentLayer
+) -> Iterator[float | Fraction]:
+    """The part of a head that is rotated, for each kind of layer."""
+    fields = _Fields(config)
+    usual: float | Fraction = (
+        fields.fraction("partial_rotary_factor") or fields.fraction("rotary_pct") or 1
+    )
+    if isinstance(layer, AttentionLayer) and (size := fields.optional("rotary_dim", least=0)):
+        usual = Fraction(size, layer.head_size)
+    rope = config.get("rope_parameters")
+    for one in _objects_in(rope) or [rope if isinstance(rope, dict) else {}]:
+        if one.get("rope_type") == "proportional":  # a whole table, some of its angles zero
+            yield 1
+        else:
+            yield _Fields(one).fraction("partial_rotary_factor") or usual
+
+
 def _layer(fields: _Fields) -> AttentionLayer | LatentLayer:
-    """One stands for all: neither their number nor a window is compiled in."""
+    """One stands for all of its shape: neither their number nor a window is compiled in."""
     query_heads = fields.required("num_attention_heads")
     if latent_size := fields.optional("kv_lora_rank"):
         return LatentLayer(latent_size, fields.required("qk_rope_head_dim", least=0), query_heads)

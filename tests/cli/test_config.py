@@ -57,6 +57,7 @@ def test_saved_forms(read, form):
         ({"hidden_size": 8}, "num_attention_heads is missing"),
         (SMALL | {"head_dim": "64"}, "head_dim must be an integer"),
         (SMALL | {"head_dim": float("nan")}, "head_dim must be an integer"),
+        (SMALL | {"partial_rotary_factor": float("inf")}, "factor must be a number from 0 to 1"),
         (SMALL | {"num_key_value_heads": 2}, "cannot share 2 KV heads"),
         (SMALL | {"hidden_size": 577}, "head_dim is missing"),
         (SMALL | {"num_hidden_layers": 10**9, "model_type": "qwen3"}, "at most 4096"),
@@ -82,6 +83,38 @@ def test_a_head_size_left_to_the_model_type_is_never_guessed(read, monkeypatch):
     monkeypatch.setattr(config, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match="head_dim is missing"):
         read({"text_config": text})
+
+
+@pytest.mark.parametrize(
+    ("changes", "other"),
+    [
+        ({"per_layer_config": {"01": {"head_dim": 128}}}, (3, 128, 9)),
+        ({"global_head_dim": 128, "num_global_key_value_heads": 1}, (1, 128, 9)),
+        ({"swa_num_key_value_heads": 9, "swa_head_dim": None}, (9, 64, 9)),
+        ({"head_dim": 64, "num_attention_heads_per_layer": [9, 12]}, (3, 64, 12)),
+    ],
+    ids=str,
+)
+def test_layers_of_another_shape_are_found(read, changes, other):
+    layers = read(SMALL | changes).layers
+    shapes = [(layer.heads, layer.head_size, layer.query_heads) for layer in layers]
+    assert shapes == [(3, 64, 9), other]
+
+
+@pytest.mark.parametrize(
+    ("changes", "fractions"),
+    [
+        ({"rope_parameters": {"rope_theta": 1e4}}, (1,)),
+        ({"rotary_pct": 0.25}, (0.25,)),
+        ({"rotary_dim": 32}, (0.5,)),
+        ({"model_type": "phi"}, (0.5,)),
+        ({"rope_parameters": {"partial_rotary_factor": 0.25}}, (0.25,)),
+        ({"rope_parameters": {"full": {"partial_rotary_factor": 0.5}, "sliding": {}}}, (0.5, 1)),
+    ],
+    ids=str,
+)
+def test_the_rotated_part_of_a_head(read, changes, fractions):
+    assert read(SMALL | changes).rotary_fractions == fractions
 
 
 def test_sharding():

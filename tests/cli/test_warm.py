@@ -47,6 +47,19 @@ def test_it_covers_an_engine_with_views_of_one_pool(monkeypatch, chosen, tokens)
     assert set(sources_of(serve, chosen)) <= planned(monkeypatch, chosen, **options)
 
 
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_it_covers_gemmas_norms(monkeypatch, tmp_path, weights):
+    def serve():
+        query, key, value = meta(7, 16, 256).split([8, 4, 4], dim=1)
+        caches, slots = meta(2, 99, 16, 4, 256), meta(7, dtype=torch.int64)
+        norms = dict.fromkeys(("query_norm", "key_norm"), meta(256, dtype=weights))
+        jitkv.rotary_write(query, key, value, *caches, slots, slots, meta(4096, 256), **norms)
+
+    config = tmp_path / "config.json"
+    config.write_text('{"text_config": {"model_type": "gemma3_text"}}')
+    assert set(sources_of(serve, SM_90)) <= planned(monkeypatch, SM_90, config, layout="NHD")
+
+
 @pytest.mark.parametrize(
     "layout", ["HND", "BHD", "B2NHD", "BL2HND", "BHN(2D)", "BHDNd,BHDN", "BHDNd,BHNDn"]
 )
