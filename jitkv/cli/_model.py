@@ -32,10 +32,17 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
     return {"model": _model(args), **{name: getattr(args, name) for name in names}}
 
 
+def names_a_model(args: argparse.Namespace) -> bool:
+    return args.model is not None or bool(_shapes(args))
+
+
+def _shapes(args: argparse.Namespace) -> dict[str, int]:
+    names = ("heads", "head_size", "value_size", "query_heads", "latent_size", "rotary_size")
+    return {name: size for name in names if (size := getattr(args, name)) is not None}
+
+
 def _model(args: argparse.Namespace) -> Any:
-    names = ("heads", "head_size", "value_size", "latent_size", "rotary_size")
-    shapes = {name: getattr(args, name) for name in (*names, "query_heads")}
-    shapes = {name: size for name, size in shapes.items() if size is not None}
+    shapes = _shapes(args)
     if args.model is not None and not shapes:
         return args.model
     is_latent = shapes.keys() & {"latent_size", "rotary_size"}

@@ -6,9 +6,11 @@ Run it with the torch that will serve. MAX_JOBS caps the compilers that run at o
 import argparse
 import time
 
+import torch
+
 from ..build import render, store, ticket
 from ..prebuild import sources_for
-from ._model import add_model_arguments, model_options
+from ._model import add_model_arguments, model_options, names_a_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     start = time.monotonic()
     sources = [render.dispatcher_source(), *map(ticket.decode, args.kernel)]
-    if args.model or args.heads or args.latent_size or not args.kernel:
+    if names_a_model(args) or not args.kernel:
         sources += sources_for(**model_options(args))
     paths = store.build_all(sources, progress=True)
     for path in paths:
         print(path.stem)
     roots = " and ".join(dict.fromkeys(str(path.parent.parent) for path in paths))
-    print(f"{len(paths)} libraries are ready in {roots} ({time.monotonic() - start:.1f} s)")
+    ready = f"{len(paths)} libraries for torch {torch.__version__} are ready in {roots}"
+    print(f"{ready} ({time.monotonic() - start:.1f} s)")
     return 0

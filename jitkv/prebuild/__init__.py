@@ -13,8 +13,8 @@ from ..build import store
 from ..build import target as targets
 from ..build.render import Source
 from ..cache import AttentionLayer, LatentLayer
-from ..formats import CACHE_DTYPES, FLOAT_DTYPES, TILED_ROWS, dtype_name
-from ..ops.caches import MAX_PAGE_SIZE
+from ..formats import CACHE_DTYPES, FLOAT_DTYPES, LARGEST, TILED_ROWS, dtype_name
+from ..ops.caches import MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
 
 ModelLike = str | os.PathLike[str] | Sequence[AttentionLayer | LatentLayer] | Callable[[], object]
 
@@ -39,8 +39,8 @@ def warm(
     `target` is "sm_90", "gfx942", "gfx950" or "cpu", and needs no such device; the default is the
     best device present. Without a `layout` the kernels are `PagedKVCache`'s. With one they are the
     ops' on dense caches of that layout, with 8-bit `scales` per "tensor", "head", "page" or
-    "token". `dtype` is that of keys and queries: by default the config's, and for a CPU float32
-    too. `cache_dtype` defaults to it, and `page_size` to 16.
+    "token", or "none". `dtype` is that of keys and queries: by default the config's, and for a CPU
+    float32 too. `cache_dtype` defaults to it, and `page_size` to 16.
     """
     options = (tensor_parallel, layout, dtype, cache_dtype, page_size, scales)
     return store.build_all(sources_for(model, target, *options), progress)
@@ -70,24 +70,37 @@ def sources_for(
         shapes = Model(tuple(one for one in model if isinstance(one, AttentionLayer | LatentLayer)))
         if not shapes.layers:
             raise ValueError(f"model must hold an AttentionLayer or LatentLayer, got {model!r}")
+    for layer in shapes.layers:
+        _check_sizes(layer)
     if scales not in SCALE_KINDS:
         raise ValueError(f"scales must be one of {', '.join(SCALE_KINDS)}, got {scales!r}")
     if page_size is None:
         page_size = 16 if layout is None or "N" in layouts.parse(layout)[0] else 1
     if not 1 <= page_size <= MAX_PAGE_SIZE:
         raise ValueError(f"page_size must be from 1 to {MAX_PAGE_SIZE}, got {page_size}")
-    inputs = [_choose("dtype", dtype or shapes.dtype, FLOAT_DTYPES)]
+    inputs = [
+        _choose("dtype" if dtype else "the config's dtype", dtype or shapes.dtype, FLOAT_DTYPES)
+    ]
     if dtype is None and not chosen.is_gpu:
         inputs.append(torch.float32)  # in which a CPU runs most models
     sources = []
     for input_dtype in dict.fromkeys(inputs):
         stored = _choose("cache_dtype", cache_dtype or input_dtype, (*CACHE_DTYPES, TILED_ROWS))
+        if scales != "tensor" and (layout is None or stored not in LARGEST):
+            raise ValueError(f"scales {scales!r} need a layout and an 8-bit cache_dtype")
         common = (shapes.shard(tensor_parallel), input_dtype, stored, page_size)
         if layout is None:
             sources += sources_of(functools.partial(cache_object_calls, *common), chosen)
         else:
             sources += sources_of(Engine(*common, layout, scales).calls, chosen)
     return list(dict.fromkeys(sources))
+
+
+def _check_sizes(layer: AttentionLayer | LatentLayer) -> None:
+    """The ops have the real limits, but torch must be able to make the tensors first."""
+    for name, size in vars(layer).items():
+        if name.endswith(("heads", "size")) and (size or 0) > MAX_TOKEN_ELEMENTS:
+            raise ValueError(f"{name} is far past jitkv's limits, at {size}")
 
 
 def _choose(argument: str, given: torch.dtype | str, choices: Sequence[Any]) -> Any:

@@ -12,12 +12,14 @@ from ..cache import AttentionLayer, LatentLayer, PagedKVCache
 from ..formats import LARGEST, TILED_ROWS
 from .config import Model
 
-SCALE_KINDS = ("tensor", "head", "page", "token")
+SCALE_KINDS = ("tensor", "head", "page", "token", "none")
 
 # None of these is compiled in. They differ from each other and from 1, as real sizes do.
 _PAGES, _REQUESTS, _LAYERS = 64, 3, 2
 _SPLIT_BYTES = 16  # of the inner part of a split axis
 _TILED_ROW_BYTES = 656
+
+_Pair = Sequence[Tensor | None]  # for K and for V
 
 
 def cache_object_calls(
@@ -33,6 +35,18 @@ def _meta(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def _per_request() -> Tensor:
+    return _meta(_REQUESTS)
+
+
+def _starts() -> Tensor:
+    return _meta(_REQUESTS + 1)
+
+
+def _table() -> Tensor:
+    return _meta(_REQUESTS, _PAGES)
+
+
 @dataclass(frozen=True)
 class Engine:
     """A serving engine that owns dense caches in one layout and calls the ops itself."""
@@ -45,100 +59,114 @@ class Engine:
     scales: str
 
     def calls(self) -> None:
+        self._check_layer_axis()
         for layer in dict.fromkeys(self.model.layers):
-            self._layer_calls(layer)
+            if isinstance(layer, LatentLayer):
+                self._latent_calls(layer)
+            else:
+                self._attention_calls(layer)
+        # One binary of each of these serves every call.
+        ops, slots, words = torch.ops.jitkv, _per_request(), torch.zeros(1, dtype=torch.int64)
+        ops.compute_slots(_table(), _starts(), _per_request(), slots, self.page_size)
+        ops.copy_pages([slots], [slots], slots, slots)
+        ops.batched_copy(words, words, words, words.device)
 
-    def _layer_calls(self, layer: AttentionLayer | LatentLayer) -> None:
-        ops = torch.ops.jitkv
-        if isinstance(layer, LatentLayer):
-            heads, widths = 1, (layer.latent_size, layer.rotary_size)
-        else:
-            heads, widths = layer.heads, (layer.head_size, layer.value_size or layer.head_size)
-        caches = self._caches(heads, widths)
-        key, value = (_meta(_REQUESTS, heads, width, dtype=self.dtype) for width in widths)
-        slots = _meta(_REQUESTS, dtype=torch.int64)
-        table, starts = _meta(_REQUESTS, _PAGES), _meta(_REQUESTS + 1)
-        scale = self._scale(heads)
-        where = {"layout": self.layout, "cache_dtype": self._tiled()}
-        scaled = where | {"key_scale": scale, "value_scale": scale}
+    def _check_layer_axis(self) -> None:
+        """Strides within a page are compiled in, so they must not span the layers."""
+        for axes in layouts.parse(self.layout):
+            if "L" in axes and set(axes[axes.index("B") : axes.index("L")]) - {"B", "2"}:
+                raise ValueError(
+                    f"the kernels of layout {self.layout!r} depend on a pool's number of layers: "
+                    "give jitkv.warm a function that makes the calls"
+                )
 
-        if scale is not None and self.scales in ("page", "token"):
-            ops.write_quantized(key, value, *caches, scale, scale, slots, **where)
+    def _attention_calls(self, layer: AttentionLayer) -> None:
+        if self._tiled():
+            raise ValueError(f"cache_dtype {TILED_ROWS} is only for latent layers, got {layer}")
+        widths = (layer.head_size, layer.value_size or layer.head_size)
+        caches, scale = self._caches(layer.heads, widths), self._scale(layer.heads)
+        rows = [self._rows(layer.heads, width) for width in widths]
+        query = self._rows(layer.query_heads or layer.heads, layer.head_size)
+        scaled = {"layout": self.layout, "key_scale": scale, "value_scale": scale}
+        self._write_and_gather(rows, caches, (scale, scale), self.layout)
+        if not self._computes_scales():
+            self._rotary_calls(query, rows, caches, scaled)
+        for starts in (None, _starts()):
+            torch.ops.jitkv.decode(
+                query, *caches, _table(), _per_request(), query_starts=starts, **scaled
+            )
+
+    def _latent_calls(self, layer: LatentLayer) -> None:
+        """One tensor is both "BND" and "BN(2D)": rows come whole, or as latent and rotary part."""
+        axes, *others = layouts.parse(self.layout)
+        if others or "2" in axes:
+            raise ValueError(
+                f"latent layers need a layout of whole rows, such as BND, got {self.layout!r}"
+            )
+        whole = "".join(axes).replace(layouts.PACKED, "D")
+        widths = (layer.latent_size, layer.rotary_size)
+        width = sum(widths)
+        cache = self._cache(axes, 1, _TILED_ROW_BYTES if self._tiled() else width)
+        scale = self._scale(1)
+        # decode_mla reads one scale for a row, so only a whole row can have it computed.
+        if layer.rotary_size and "d" not in axes and not self._computes_scales():
+            parts = [self._rows(1, part) for part in widths]
+            packed = whole.replace("D", layouts.PACKED)
+            self._write_and_gather(parts, (cache, None), (scale, scale), packed)
+        self._write_and_gather((self._rows(1, width), None), (cache, None), (scale, None), whole)
+        query = self._rows(layer.query_heads or 1, width)
+        for starts in (None, _starts()):
+            torch.ops.jitkv.decode_mla(
+                query, cache, _table(), _per_request(), 1.0, layer.latent_size, whole,
+                cache_dtype=self._tiled(), scale=scale, query_starts=starts,
+            )  # fmt: skip
+
+    def _write_and_gather(self, rows: _Pair, caches: _Pair, scales: _Pair, layout: str) -> None:
+        ops, where = torch.ops.jitkv, {"layout": layout, "cache_dtype": self._tiled()}
+        scaled = where | {"key_scale": scales[0], "value_scale": scales[1]}
+        if self._computes_scales():
+            ops.write_quantized(*rows, *caches, *scales, _per_request(), **where)
         else:
-            ops.write(key, value, *caches, slots, **scaled)
-            if isinstance(layer, AttentionLayer):
-                self._rotary_calls(layer, key, value, caches, slots, scaled)
-        ops.gather(*caches, table, starts, key, value, **scaled)
-        for positions in (None, slots):
-            lengths = _meta(_REQUESTS)
-            ops.compute_slots(table, starts, lengths, slots, self.page_size, positions=positions)
-        for query_starts in (None, starts):
-            self._decode_call(layer, caches, table, query_starts, scale)
-        ops.copy_pages([key], [key], slots, slots)  # one kernel serves every copy
+            ops.write(*rows, *caches, _per_request(), **scaled)
+        ops.gather(*caches, _table(), _starts(), *rows, **scaled)
 
     def _rotary_calls(
-        self,
-        layer: AttentionLayer,
-        key: Tensor,
-        value: Tensor,
-        caches: Sequence[Tensor | None],
-        slots: Tensor,
-        scaled: Mapping[str, object],
+        self, query: Tensor, rows: _Pair, caches: _Pair, scaled: Mapping[str, object]
     ) -> None:
-        query = _meta(
-            _REQUESTS, layer.query_heads or layer.heads, layer.head_size, dtype=self.dtype
-        )
-        sizes = [int(layer.head_size * part) // 2 * 2 for part in self.model.rotary_fractions]
+        head_size, slots = query.shape[2], _per_request()
+        sizes = [int(head_size * part) // 2 * 2 for part in self.model.rotary_fractions]
         # Tables, and weights such as Gemma's 1 + w, are often kept in float32.
         dtypes = (self.dtype, torch.float32)
         tables = [_meta(_PAGES, size, dtype=dtype) for size in sizes if size for dtype in dtypes]
-        weights = [_meta(layer.head_size, dtype=dtype) for dtype in reversed(dtypes)]
+        weights = [_meta(head_size, dtype=dtype) for dtype in reversed(dtypes)]
         norms: Sequence[Tensor | None] = weights if self.model.norms_heads else [None]
-        for norm, cos_sin, key_out in product(norms, tables, (None, key)):
+        for norm, cos_sin, key_out in product(norms, tables, (None, rows[0])):
             torch.ops.jitkv.rotary_write(
-                query, key, value, *caches, slots, slots, cos_sin,
+                query, *rows, *caches, slots, slots, cos_sin,
                 query_norm=norm, key_norm=norm, key_out=key_out, **scaled,
             )  # fmt: skip
 
-    def _decode_call(
-        self,
-        layer: AttentionLayer | LatentLayer,
-        caches: Sequence[Tensor | None],
-        table: Tensor,
-        query_starts: Tensor | None,
-        scale: Tensor | None,
-    ) -> None:
-        lengths = _meta(_REQUESTS)
-        shared = {"layout": self.layout, "cache_dtype": self._tiled(), "query_starts": query_starts}
-        if isinstance(layer, LatentLayer):
-            width = layer.latent_size + layer.rotary_size
-            query = _meta(_REQUESTS, layer.query_heads or 1, width, dtype=self.dtype)
-            torch.ops.jitkv.decode_mla(
-                query, caches[0], table, lengths, 1.0, layer.latent_size, scale=scale, **shared
-            )
-            return
-        query = _meta(
-            _REQUESTS, layer.query_heads or layer.heads, layer.head_size, dtype=self.dtype
-        )
-        torch.ops.jitkv.decode(
-            query, *caches, table, lengths, key_scale=scale, value_scale=scale, **shared
-        )
+    def _rows(self, heads: int, width: int) -> Tensor:
+        return _meta(_REQUESTS, heads, width, dtype=self.dtype)
+
+    def _computes_scales(self) -> bool:
+        return self.cache_dtype in LARGEST and self.scales in ("page", "token")
 
     def _tiled(self) -> str | None:
         return TILED_ROWS if self.cache_dtype == TILED_ROWS else None
 
     def _scale(self, heads: int) -> Tensor | None:
-        if self.cache_dtype not in LARGEST:
+        if self.cache_dtype not in LARGEST or self.scales == "none":
             return None
         shapes = [(1,), (heads,), (_PAGES, 1, heads), (_PAGES, self.page_size, heads)]
         return _meta(*shapes[SCALE_KINDS.index(self.scales)], dtype=torch.float32)
 
     def _caches(self, heads: int, widths: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
         parsed = layouts.parse(self.layout)
-        if self._tiled():
-            return self._cache(parsed[0], heads, _TILED_ROW_BYTES), None
         if layouts.PACKED in parsed[0]:
             return self._cache(parsed[0], heads, sum(widths)), None
+        if "2" in parsed[0] and widths[0] != widths[1]:
+            raise ValueError(f"layout {self.layout!r} needs K and V equally wide, got {widths}")
         key = self._cache(parsed[0], heads, widths[0])
         return key, None if "2" in parsed[0] else self._cache(parsed[-1], heads, widths[1])
 

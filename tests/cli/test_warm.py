@@ -15,6 +15,7 @@ from jitkv.prebuild import sources_for
 from tests.build.processes import Sandbox, write_and_check
 
 LLAMA = [jitkv.AttentionLayer(8, 128, query_heads=32)] * 2
+DEEPSEEK = [jitkv.LatentLayer(512, 64, query_heads=128)]
 DEFAULTS = {
     **dict.fromkeys(("target", "layout", "dtype", "cache_dtype", "page_size")),
     **{"tensor_parallel": 1, "scales": "tensor"},
@@ -47,6 +48,46 @@ def test_it_covers_an_engine_with_views_of_one_pool(monkeypatch, chosen, tokens)
     assert set(sources_of(serve, chosen)) <= planned(monkeypatch, chosen, **options)
 
 
+@pytest.mark.parametrize("layout", ["BND", "BN(2D)"])
+@pytest.mark.parametrize(
+    ("stored", "scales"),
+    [
+        ("bfloat16", "tensor"),
+        ("float8_e4m3fn", "tensor"),
+        ("float8_e4m3fn", "token"),
+        ("fp8_ds_mla", "tensor"),
+    ],
+)
+def test_it_covers_latent_rows_whole_and_in_parts(monkeypatch, layout, stored, scales):
+    def serve():
+        tiled = stored if stored == "fp8_ds_mla" else None
+        shape, dtype = (656, torch.uint8) if tiled else (576, getattr(torch, stored))
+        cache, rows, scale = meta(99, 16, shape, dtype=dtype), meta(7, 576), None
+        if stored == "float8_e4m3fn":
+            scale = meta(*((99, 16, 1) if scales == "token" else ()), dtype=torch.float32)
+        slots, starts, table = (meta(*size, dtype=torch.int32) for size in ([7], [8], [7, 5]))
+        if scales == "token":
+            jitkv.write_quantized(rows, None, cache, None, scale, None, slots, "BND")
+        else:
+            jitkv.write(rows, None, cache, None, slots, "BND", 0, tiled, scale)
+            name = tiled or ("auto" if scale is None else "fp8")
+            torch.ops.jitkv.concat_and_cache_mla(*rows.split(512, 1), cache, slots, name, scale)
+        jitkv.gather(cache, None, table, starts, rows, None, "BND", 0, tiled, key_scale=scale)
+        jitkv.decode_mla(meta(7, 16, 576), cache, table, slots, 1, cache_dtype=tiled, scale=scale)
+
+    options = {"tensor_parallel": 8, "layout": layout, "cache_dtype": stored, "scales": scales}
+    assert set(sources_of(serve, SM_90)) <= planned(monkeypatch, SM_90, DEEPSEEK, **options)
+
+
+def test_it_covers_an_8_bit_cache_without_scales(monkeypatch):
+    def serve():
+        caches = meta(2, 99, 16, 8, 128, dtype=torch.float8_e5m2)
+        jitkv.write(*meta(2, 7, 8, 128), *caches, meta(7, dtype=torch.int64))
+
+    options = {"layout": "NHD", "cache_dtype": "float8_e5m2", "scales": "none"}
+    assert set(sources_of(serve, SM_90)) <= planned(monkeypatch, SM_90, **options)
+
+
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
 def test_it_covers_gemmas_norms(monkeypatch, tmp_path, weights):
     def serve():
@@ -65,7 +106,7 @@ def test_it_covers_gemmas_norms(monkeypatch, tmp_path, weights):
 )
 def test_every_layout_can_be_planned(monkeypatch, layout):
     sources = planned(monkeypatch, SM_90, layout=layout, cache_dtype="int8", scales="token")
-    assert {"dispatcher", "write", "gather", "copy_pages"} < {source.name for source in sources}
+    assert {source.name for source in sources} > {"write", "gather", "copy_pages", "batched_copy"}
 
 
 @pytest.mark.parametrize(
@@ -83,6 +124,13 @@ def test_every_layout_can_be_planned(monkeypatch, layout):
         ("--heads 2 --head-size 64 --layout BND", "has one KV head"),
         ("--heads 2 --head-size 64 --cache-dtype fp4", "cache_dtype must be one of"),
         ("--heads 2 --head-size 64 --target ../x", "the target must be"),
+        (f"--heads {10**30} --head-size 64", "heads is far past"),
+        ("--heads 2 --head-size 64 --layout BHLND", "depend on a pool's number of layers"),
+        ("--heads 2 --head-size 64 --layout NHD --scales head", "an 8-bit cache_dtype"),
+        ("--heads 2 --head-size 64 --cache-dtype int8 --scales page", "need a layout"),
+        ("--heads 2 --head-size 64 --layout NHD --cache-dtype fp8_ds_mla", "only for latent"),
+        ("--heads 2 --head-size 64 --value-size 32 --layout B2NHD", "equally wide"),
+        ("--latent-size 512 --query-heads 16 --layout B2ND", "a layout of whole rows"),
         ("--kernel nonsense", "not a kernel's description"),
     ],
 )
