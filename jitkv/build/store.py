@@ -96,7 +96,8 @@ def _require_jit(source: Source) -> None:
         return
     from . import ticket
 
-    searched = ", ".join(map(str, settings.searched_dirs()))
+    name = entry.entry_name(source)
+    searched = ", ".join(_describe_miss(root, name) for root in settings.searched_dirs())
     if source.uses_torch:
         advice = f"Run `jitkv warm MODEL` with this torch, {torch.__version__}"
     else:
@@ -105,9 +106,20 @@ def _require_jit(source: Source) -> None:
             f"or just this one with\n  jitkv warm --kernel {ticket.encode(source)}"
         )
     raise BuildError(
-        f"jitkv has no build of {entry.entry_name(source)} in {searched}, and JITKV_DISABLE_JIT "
-        f"is set. {advice}"
+        f"jitkv has no build of {name} in {searched}, and JITKV_DISABLE_JIT is set. {advice}"
     )
+
+
+def _describe_miss(root: Path, name: str) -> str:
+    """Another `jitkv warm` would not mend a wrong path, or files that this user may not read."""
+    path = entry.entry_path(root, name)
+    try:
+        path.open("rb").close()
+    except FileNotFoundError:
+        return str(root) if path.parent.exists() else f"{root} (no cache there)"
+    except OSError as error:
+        return f"{root} ({error.strerror})"
+    return f"{root} (damaged there)"
 
 
 def _obtain(source: Source) -> Path:

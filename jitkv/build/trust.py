@@ -38,8 +38,8 @@ def risk_in(root: Path, *inside: Path) -> str | None:
             continue
         if not trusts_owner and status.st_uid not in (0, os.geteuid()):
             return f"{path} belongs to user {status.st_uid}"
-        if status.st_mode & stat.S_ISVTX and stat.S_ISDIR(status.st_mode):
-            continue  # others can only add to it, and what they add belongs to them
+        if not trusts_owner and status.st_mode & stat.S_ISVTX and stat.S_ISDIR(status.st_mode):
+            continue  # others can only add to it, and what they add fails the test above
         if status.st_mode & stat.S_IWOTH:
             return f"everyone can write to {path}"
         if status.st_mode & stat.S_IWGRP and not _is_owners_group(status):

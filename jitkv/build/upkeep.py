@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import entry
+from . import entry, settings
 
 _STEM = r"[a-z][a-z0-9_]*-(?:cpu|sm_[0-9]+|gfx[0-9]+)-[0-9a-f]{32}"
 _FINISHED = re.compile(rf"({_STEM})\.(?:so|cpp|cu|hip|log|lock)")
@@ -66,6 +66,8 @@ def unfinished(root: Path) -> Iterator[Path]:
 
 
 def _delete(root: Path, is_doomed: Callable[[Entry], bool]) -> list[Entry]:
+    if root.resolve() in [folder.resolve() for folder in settings.prebuilt_dirs()]:
+        raise ValueError(f"{root} is also in JITKV_PREBUILT_DIRS, where nothing is deleted")
     running = set()
     for path in unfinished(root):
         with contextlib.suppress(FileNotFoundError):

@@ -71,6 +71,16 @@ def test_a_damaged_library_is_rebuilt(warm_sandbox, damage):
     assert entry.is_whole(library)
 
 
+def test_without_the_jit_a_miss_says_what_is_wrong_with_each_folder(warm_sandbox):
+    [library] = warm_sandbox.libraries()
+    library.write_bytes(b"")
+    typo, unreadable = warm_sandbox.root / "typo", warm_sandbox.root / "compiles"
+    folders = f"{warm_sandbox.prebuilt}:{typo}:{unreadable}"
+    output = warm_sandbox.run(status=1, JITKV_DISABLE_JIT=1, JITKV_PREBUILT_DIRS=folders)
+    assert f"{warm_sandbox.prebuilt}, {typo} (no cache there), " in output
+    assert f"{unreadable} (Not a directory), {warm_sandbox.cache} (damaged there)" in output
+
+
 def test_a_library_under_another_key_is_not_whole(warm_sandbox):
     [library] = warm_sandbox.libraries()
     assert entry.is_whole(library)

@@ -56,6 +56,15 @@ def test_clear_deletes_only_what_jitkv_wrote(warm_sandbox, command):
     assert list(warm_sandbox.prebuilt.glob("*/dispatcher*.so"))
 
 
+@pytest.mark.parametrize("action", ["clear", "prune --days 0"])
+def test_a_cache_that_is_also_a_prebuilt_folder_is_kept(warm_sandbox, command, action):
+    link = warm_sandbox.root / "link"
+    link.symlink_to(warm_sandbox.cache)
+    warm_sandbox.environment["JITKV_PREBUILT_DIRS"] = str(link)
+    assert "JITKV_PREBUILT_DIRS" in command(*action.split(), status=1)
+    assert warm_sandbox.libraries()
+
+
 def test_prune_keeps_what_is_whole_and_in_use(warm_sandbox, command):
     [library] = warm_sandbox.libraries()
     damaged = library.with_name(f"write-cpu-{'0' * 32}.so")
@@ -112,6 +121,11 @@ def test_another_users_cache_is_trusted_only_as_a_prebuilt_folder(warm_sandbox):
     os.chown(warm_sandbox.cache / entry.FORMAT, 12345, -1)
     assert "belongs to user 12345" in warm_sandbox.run()
     assert not warm_sandbox.run(JITKV_PREBUILT_DIRS=f"{warm_sandbox.prebuilt}:{warm_sandbox.cache}")
+
+
+def test_a_prebuilt_folder_that_others_can_add_to_draws_a_warning(warm_sandbox):
+    (warm_sandbox.prebuilt / entry.FORMAT).chmod(0o1777)
+    assert "everyone can write to" in warm_sandbox.run()
 
 
 def write_with_an_open_umask():
