@@ -17,7 +17,10 @@ def chosen_device(args: argparse.Namespace) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if args.device not in present:
-        raise ValueError(f"--device must be one of {', '.join(present)}, got {args.device!r}")
+        raise ValueError(
+            f"--device must be cpu or a GPU that torch finds ({', '.join(present)}), "
+            f"got {args.device!r}"
+        )
     return torch.empty(0, device=args.device).device
 
 

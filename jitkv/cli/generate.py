@@ -5,14 +5,16 @@ The text goes to standard output; speed and cache memory go to standard error.
 
 import argparse
 import math
+import os
 import sys
 import time
 from typing import Any
 
 import torch
 
-from jitkv.cache import CacheStats
-from jitkv.cache.storage import DTYPE_NAMES
+from ..cache import CacheStats
+from ..cache.storage import DTYPE_NAMES
+from ._device import add_device_argument, chosen_device
 
 _PREFILL_CHUNK = 1024
 
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, greedy")
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
-    parser.add_argument("--device", help="default: the GPU, if any")
+    add_device_argument(parser)
     parser.add_argument(
         "--dtype", choices=DTYPE_NAMES[:3], help="default: the model's own on a GPU, else float32"
     )
@@ -71,9 +73,9 @@ def _check(args: argparse.Namespace) -> torch.device:
         raise ValueError(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, got {args.temperature}")
-    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type != "cpu" and not (device.type == "cuda" and torch.cuda.is_available()):
-        raise ValueError(f"--device must be cpu or a GPU that torch finds, got {args.device!r}")
+    if args.model.startswith(("/", ".", "~")) and not os.path.isdir(args.model):
+        raise ValueError(f"{args.model} is not a folder: give a model's, or its name on the hub")
+    device = chosen_device(args)
     if args.compile and device.type == "cpu":
         raise ValueError("--compile needs a GPU")
     return device
