@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from .errors import BuildError
+
 
 def _flag(name: str, default: bool) -> bool:
     text = os.environ.get(name, "").strip().lower()
@@ -20,7 +22,10 @@ def cache_dir() -> Path:
         return Path(chosen).expanduser().absolute()
     import platformdirs
 
-    return platformdirs.user_cache_path("jitkv")
+    try:
+        return platformdirs.user_cache_path("jitkv")
+    except RuntimeError as error:
+        raise BuildError(f"jitkv has no cache folder ({error}): set JITKV_CACHE_DIR") from None
 
 
 def prebuilt_dirs() -> list[Path]:
@@ -29,7 +34,10 @@ def prebuilt_dirs() -> list[Path]:
 
 
 def searched_dirs() -> list[Path]:
-    return [*prebuilt_dirs(), cache_dir()]
+    try:
+        return [*prebuilt_dirs(), cache_dir()]
+    except BuildError:  # a container's user may have no home, and a prebuilt library needs none
+        return prebuilt_dirs()
 
 
 def max_jobs() -> int:

@@ -207,6 +207,18 @@ assert not {{"torch.utils.cpp_extension", "filelock", "jinja2"}} & sys.modules.k
     subprocess.run(["chmod", "-R", "u+w", image], check=True)
 
 
+def write_without_a_home():
+    with mock.patch("platformdirs.user_cache_path", side_effect=RuntimeError("no home")):
+        write_and_check()
+        with pytest.raises(jitkv.BuildError, match="set JITKV_CACHE_DIR"):
+            write_and_check(torch.float32)
+
+
+def test_a_user_without_a_home_can_use_prebuilt_libraries(warm_sandbox):
+    folders = f"{warm_sandbox.prebuilt}:{warm_sandbox.cache}"
+    warm_sandbox.run(write_without_a_home, JITKV_CACHE_DIR="", JITKV_PREBUILT_DIRS=folders)
+
+
 def write_without_the_ninja_package():
     sys.modules["ninja"] = None
     write_and_check()
