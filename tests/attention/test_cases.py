@@ -42,6 +42,20 @@ def test_nan_in_the_tail_of_a_page_stays_there(addressing_backend):
     torch.testing.assert_close(lse, torch.full((1, 8), math.log(17)))
 
 
+def test_weights_far_behind_a_dominant_key_still_count(addressing_backend):
+    """Its value is 0, as an attention sink's nearly is, so they are the whole result."""
+    op, (query, pool, _, *indices), options = SCALED.call([256])
+    first = indices[0][0, 0]
+    pages = torch.zeros(pool.shape)
+    pages[:, 1] = 1
+    pages[first, 0, :, 0], pages[first, 1, :, 0] = 1.5, 0  # it leads by 1.5 * 128 ** 0.5 = 17
+    args = [torch.ones_like(query), pool.copy_(pages), None, *indices]
+    options["key_scale"].fill_(1), options["value_scale"].fill_(1)
+    out, _ = run(addressing_backend, op, args, options)
+    expected, _ = reference.decode_float64(*args, **options)
+    torch.testing.assert_close(out.double(), expected, rtol=5e-3, atol=0)
+
+
 @pytest.mark.parametrize("evicted", [0, -1, 1 << 40])
 def test_pages_before_the_window_are_not_followed(addressing_backend, evicted):
     keys, values = counting_caches(20)

@@ -87,7 +87,8 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
     for (int way = 0; way < kWays && kWays > 1; ++way)
       base = fmaxf(base, memory.softmax[role.peer(way)][row].base);
     const float shrink = fast_exp2(softmax.base[j] - base);
-    float total = fast_exp2(sink - base) + (kWays > 1 ? 0 : softmax.total[j] * shrink);
+    float total =
+        fast_exp2(sink - base + Softmax::kLift) + (kWays > 1 ? 0 : softmax.total[j] * shrink);
     JITKV_UNROLL
     for (int way = 0; way < kWays && kWays > 1; ++way) {
       const auto other = memory.softmax[role.peer(way)][row];
@@ -101,7 +102,7 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
       result[tiles.dim(k)] = softmax.sums[j][k] * factor;
     }
     if (speaks_for_row && role.way == 0 && role.slice == 0) {
-      const float lse = base + fast_log2(total);
+      const float lse = base + (fast_log2(total) - Softmax::kLift);
       if (piece.is_whole) store_lse(p, piece.pass.first_row + query, head, lse);
       else partial.lse[line(row)] = lse;
     }

@@ -41,6 +41,8 @@ JITKV_DEVICE void to_masked_logits(const Params& p, const Tiles& tiles, Queries 
 struct Softmax {
   // `base` follows a row's largest logit only once that is this far above it, which soon is rare.
   static constexpr float kSlack = 4.f;
+  // 8-bit values take fp16 weights. Times 2^kLift, small ones stay clear of its subnormals.
+  static constexpr float kLift = kBytes<kFormatOf<Value>> == 1 ? 10.f : -0.f;
 
   float base[kLaneRows], total[kLaneRows] = {};  // total: this lane's sum of 2^(logit - base)
   float sums[kLaneRows][kLaneDims] = {};
@@ -77,7 +79,7 @@ struct Softmax {
     for (int j = 0; j < kLaneRows; ++j) {
       JITKV_UNROLL
       for (int i = 0; i < kLaneTokens; ++i) {
-        weights[j][i] = fast_exp2(logits[j][i] - base[j]);
+        weights[j][i] = fast_exp2(logits[j][i] - base[j] + kLift);
         if (Value::has_token_scales) total[j] += weights[j][i], weights[j][i] *= scales[i];
       }
     }
