@@ -4,7 +4,10 @@ import enum
 
 import torch
 
+# DeepSeek's rows: the latent in fp8, its scales, and then the rotary part, if any, in bf16.
 TILED_ROWS = "fp8_ds_mla"
+LATENT_WIDTH, ROTARY_WIDTH = 512, 64
+TILED_LATENT_BYTES, TILED_ROW_BYTES = 528, 656
 
 
 class Format(enum.Enum):

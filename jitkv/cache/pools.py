@@ -10,13 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats import LATENT_WIDTH, ROTARY_WIDTH, TILED_LATENT_BYTES, TILED_ROW_BYTES, TILED_ROWS
 from .layers import AttentionLayer, LatentLayer, PagedLayer
 from .step import keep_in_place
 
 ops = torch.ops.jitkv
 
-DS_MLA = "fp8_ds_mla"
-_DS_MLA_ROW_BYTES = {LatentLayer(512, 64): 656, LatentLayer(512, 0): 528}
+_TILED_ROW_BYTES = {
+    LatentLayer(LATENT_WIDTH, ROTARY_WIDTH): TILED_ROW_BYTES,
+    LatentLayer(LATENT_WIDTH, 0): TILED_LATENT_BYTES,
+}
 
 
 class Options(NamedTuple):
@@ -147,12 +150,12 @@ class LatentPool(Pool):
         self.heads, self.value_size = 1, kind.latent_size
         self.key_size = width = kind.latent_size + kind.rotary_size
         if isinstance(dtype, str):
-            if kind not in _DS_MLA_ROW_BYTES:
+            if kind not in _TILED_ROW_BYTES:
                 raise ValueError(
                     f"PagedKVCache: dtype {dtype!r} needs latent_size 512 and rotary_size 64 or 0, "
                     f"got {kind.latent_size} and {kind.rotary_size}"
                 )
-            self.cache_dtype, dtype, width = DS_MLA, torch.uint8, _DS_MLA_ROW_BYTES[kind]
+            self.cache_dtype, dtype, width = TILED_ROWS, torch.uint8, _TILED_ROW_BYTES[kind]
         self._allocate([(width,)], dtype)
 
     def check(self, query: Tensor, rows: int, options: Options) -> None:

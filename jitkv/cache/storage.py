@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from ..formats import TILED_ROWS
 from .layers import LatentLayer, Layer, PagedLayer, RecurrentLayer, require_integers
-from .pools import DS_MLA, AttentionPool, LatentPool, Memory, Pool, pool_kind
+from .pools import AttentionPool, LatentPool, Memory, Pool, pool_kind
 from .step import keep_in_place
 from .table import PageTable
 from .views import PoolStats
@@ -17,7 +18,7 @@ _DTYPES = (
     *(torch.float32, torch.float16, torch.bfloat16),
     *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8),
 )
-DTYPE_NAMES = (*(str(dtype).removeprefix("torch.") for dtype in _DTYPES), DS_MLA)
+DTYPE_NAMES = (*(str(dtype).removeprefix("torch.") for dtype in _DTYPES), TILED_ROWS)
 
 
 def parse_dtype(dtype: torch.dtype | str) -> torch.dtype | str:
@@ -26,7 +27,7 @@ def parse_dtype(dtype: torch.dtype | str) -> torch.dtype | str:
         raise ValueError(
             f"PagedKVCache: dtype must be one of {', '.join(DTYPE_NAMES)}, got {dtype!r}"
         )
-    return name if name == DS_MLA else getattr(torch, name)
+    return name if name == TILED_ROWS else getattr(torch, name)
 
 
 @dataclasses.dataclass(frozen=True)

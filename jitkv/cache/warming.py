@@ -9,7 +9,7 @@ import torch
 from ..build import store, target
 from ..ops.recording import sources_of
 from .layers import LatentLayer, RecurrentLayer
-from .pools import Options, Requests
+from .pools import Options, Requests, ops
 from .storage import Storage
 from .transfers import copy_pages
 
@@ -35,7 +35,7 @@ def warm_copies(storage: Storage) -> None:
 
 def _warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
     starts = torch.arange(_REQUESTS + 1, dtype=torch.int32, device=device)
-    zeros = starts.new_zeros(_REQUESTS)
+    zeros, no_rows = starts.new_zeros(_REQUESTS), torch.zeros_like(starts)
     slots = torch.full((_REQUESTS,), -1, device=device)
     like = torch.empty(0, dtype=dtype, device=device)
 
@@ -48,10 +48,11 @@ def _warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> 
         if isinstance(layer, LatentLayer):
             key_size, value_size = layer.latent_size, layer.rotary_size
         key, value = (like.new_zeros(_REQUESTS, pool.heads, n) for n in (key_size, value_size))
+        ops.compute_slots(table, no_rows, zeros, slots, storage.tables[pool.table].page_size)
         pool.write(index, key, value, slots)
         pool.gather(index, table, starts, zeros, _REQUESTS, like)
 
         query = like.new_zeros(_REQUESTS, layer.query_heads or pool.heads, pool.key_size)
         options = Options(1.0, layer.window, layer.sink_tokens)
-        for query_starts in (None, torch.zeros_like(starts)):
+        for query_starts in (None, no_rows):
             pool.decode(index, query, Requests(table, zeros, query_starts), options)

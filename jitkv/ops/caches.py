@@ -8,7 +8,15 @@ import torch
 
 from .. import layout as layouts
 from ..build.program import Int
-from ..formats import CACHE_DTYPES, TILED_ROWS, dtype_name
+from ..formats import (
+    CACHE_DTYPES,
+    LATENT_WIDTH,
+    ROTARY_WIDTH,
+    TILED_LATENT_BYTES,
+    TILED_ROW_BYTES,
+    TILED_ROWS,
+    dtype_name,
+)
 from ..layout import PACKED, Geometry, LayoutError
 from .call import Call
 from .operand import Operand
@@ -17,8 +25,6 @@ from .views import check_dtype
 MAX_HEADS = 1024
 MAX_TOKEN_ELEMENTS = 1 << 18  # heads x head size
 MAX_PAGE_SIZE = 1 << 24
-LATENT_WIDTH, ROTARY_WIDTH = 512, 64  # of DeepSeek's rows
-_ROTARY_START_BYTES, _TILED_ROW_BYTES = 528, 656
 _DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in CACHE_DTYPES}
 
 
@@ -106,16 +112,16 @@ def _split_tiled(found: list[Geometry]) -> list[Geometry]:
     rows = found[0]
     if (
         len(found) > 1
-        or rows.dim.run(1) not in (_ROTARY_START_BYTES, _TILED_ROW_BYTES)
+        or rows.dim.run(1) not in (TILED_LATENT_BYTES, TILED_ROW_BYTES)
         or rows.dim.inner > 1
     ):
-        expected = f"rows of {_TILED_ROW_BYTES} or {_ROTARY_START_BYTES} adjacent bytes"
+        expected = f"rows of {TILED_ROW_BYTES} or {TILED_LATENT_BYTES} adjacent bytes"
         raise LayoutError(expected, f"{rows.width} with stride {rows.dim.stride}")
     rows.reinterpret(torch.float32)  # checks the scales' alignment
     latent = replace(rows.narrow(0, LATENT_WIDTH), dtype=torch.float8_e4m3fn, has_tile_scales=True)
-    if rows.width == _ROTARY_START_BYTES:
+    if rows.width == TILED_LATENT_BYTES:
         return [latent]
-    return [latent, rows.narrow(_ROTARY_START_BYTES, 2 * ROTARY_WIDTH).reinterpret(torch.bfloat16)]
+    return [latent, rows.narrow(TILED_LATENT_BYTES, 2 * ROTARY_WIDTH).reinterpret(torch.bfloat16)]
 
 
 def _sizes(cache: Geometry) -> list[Int]:

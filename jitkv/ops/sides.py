@@ -9,9 +9,9 @@ import torch
 
 from ..build.params import Params
 from ..build.program import Int
-from ..formats import FLOAT_DTYPES, LARGEST, TILED_ROWS, bits_format
+from ..formats import FLOAT_DTYPES, LARGEST, LATENT_WIDTH, ROTARY_WIDTH, TILED_ROWS, bits_format
 from ..layout import Geometry
-from .caches import LATENT_WIDTH, ROTARY_WIDTH, resolve_caches
+from .caches import resolve_caches
 from .call import Call
 from .operand import Operand
 from .scales import Scale, resolve_scale

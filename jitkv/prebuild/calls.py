@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import layout as layouts
 from ..cache import AttentionLayer, LatentLayer, PagedKVCache
-from ..formats import LARGEST, TILED_ROWS
+from ..formats import LARGEST, TILED_ROW_BYTES, TILED_ROWS
 from .config import Model
 
 SCALE_KINDS = ("tensor", "head", "page", "token", "none")
@@ -17,7 +17,6 @@ SCALE_KINDS = ("tensor", "head", "page", "token", "none")
 # None of these is compiled in. They differ from each other and from 1, as real sizes do.
 _PAGES, _REQUESTS, _LAYERS = 64, 3, 2
 _SPLIT_BYTES = 16  # of the inner part of a split axis
-_TILED_ROW_BYTES = 656
 
 _Pair = Sequence[Tensor | None]  # for K and for V
 
@@ -106,7 +105,7 @@ class Engine:
         whole = "".join(axes).replace(layouts.PACKED, "D")
         widths = (layer.latent_size, layer.rotary_size)
         width = sum(widths)
-        cache = self._cache(axes, 1, _TILED_ROW_BYTES if self._tiled() else width)
+        cache = self._cache(axes, 1, TILED_ROW_BYTES if self._tiled() else width)
         scale = self._scale(1)
         # decode_mla reads one scale for a row, so only a whole row can have it computed.
         if layer.rotary_size and "d" not in axes and not self._computes_scales():

@@ -26,6 +26,7 @@ def keywords(model):
     ("blamed", "changes"),
     [
         ("query", {"query": torch.zeros(2, 7, 64)}),
+        ("query", {"query": torch.zeros(2, 2048, 64)}),
         ("query", {"query": torch.zeros(2, 8, 32)}),
         ("query", {"query": torch.zeros(3, 8, 64)}),
         ("query", {"query": torch.zeros(2, 512)}),

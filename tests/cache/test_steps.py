@@ -171,5 +171,5 @@ def test_warm_builds_every_kernel_and_changes_nothing(real_backend, monkeypatch)
     twin.fork("a", "f")
     twin.cache.offload("a")
     twin.cache.restore("a")
-    twin.step({"a": 1, "f": 1}, pad_to=4)
+    twin.cache.view(twin.step({"a": 1, "f": 1}, pad_to=4), 0, contiguous=True)
     assert warmed == built

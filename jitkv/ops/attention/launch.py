@@ -8,6 +8,7 @@ from ...build.params import Params, Pointer
 from ...build.program import Int
 from ...formats import FLOAT_DTYPES
 from ...layout import Geometry
+from ..caches import MAX_HEADS
 from ..call import Call
 from ..operand import Operand
 from ..views import cache_params, check_dtype, check_writable, rows_params
@@ -114,6 +115,8 @@ def _check_problem(call: Call, problem: Problem) -> None:
     if heads == 0 or heads % kv_heads or width != key_width:
         expected = f"shape [tokens, a multiple of the cache's {kv_heads} heads, {key_width}]"
         raise call.error(query.name, expected, list(query.shape))
+    if heads > MAX_HEADS:
+        raise call.error(query.name, f"at most {MAX_HEADS} heads", heads)
     check_count(call, query.name, "tokens", tokens)
     requests = problem.seq_lens.shape[0]
     if problem.query_starts is None and tokens != requests:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ...build.target import Target
-from ..caches import LATENT_WIDTH, ROTARY_WIDTH
+from ...formats import LATENT_WIDTH, ROTARY_WIDTH
 from .problem import Cached, Problem
 
 _TILE_TOKENS = 16
