@@ -175,6 +175,29 @@ def test_forty_packed_heads(addressing_backend):
     assert_matches_reference(addressing_backend, "write", key, value, *caches, slots, "BHDNd,BHDN")
 
 
+@pytest.mark.parametrize(
+    ("layout", "page_size", "heads", "width", "quantizes"),
+    [
+        ("BHDNd,BHDN", 16, 8, 128, False),
+        ("BHDNd,BHNDn", 32, 12, 80, False),
+        ("BHDNd,BHDN", 8, 8, 128, False),
+        ("BHDNd,BHDN", 16, 8, 128, True),
+    ],
+)
+def test_a_long_batch_of_decodes_and_prefills_that_start_anywhere(
+    addressing_backend, layout, page_size, heads, width, quantizes
+):
+    pages, dtype = 3072 // page_size, torch.int8 if quantizes else BF16
+    shuffled = (torch.randperm(pages)[:, None] * page_size + torch.arange(page_size)).flatten()
+    decodes, padding = shuffled[2500::17], torch.full((19,), -1)
+    runs = shuffled[5:600], decodes, shuffled[640:940], padding, shuffled[1007:1200]
+    slots = torch.cat(runs)
+    caches, _, _ = make_caches(layout, dtype, pages, page_size, heads, width)
+    scales = marked(2, pages, page_size, heads, dtype=torch.float32) if quantizes else ()
+    op, tokens = "write_quantized" if quantizes else "write", randn(2, len(slots), heads, width)
+    assert_matches_reference(addressing_backend, op, *tokens, *caches, *scales, slots, layout)
+
+
 def test_a_byte_pool_that_holds_16_bit_values(addressing_backend):
     key, value, slots = *randn(2, 5, 2, 64), torch.arange(5) * 7
     pool = moved(marked(8, 2, 16, 2, 128, dtype=torch.uint8), addressing_backend.device)

@@ -6,6 +6,8 @@ namespace jitkv {
 JITKV_PARAMS;
 
 constexpr int kBlockThreads = 256, kEarlyBlocks = 256, kTokenLanes = Params::token_lanes;
+// Shorter writes are decoding, or bound by latency: they would only pay for the later loads.
+constexpr int kRealignedTokens = 512, kRealignedThreads = 1 << 17;
 
 // Over the kLanes threads that share a row, kTokenLanes apart. They may lie in several waves.
 template <class Side>
@@ -97,22 +99,15 @@ struct SideWriter {
   }
 };
 
-JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
-  const RowThread me = row_thread(p, 0);
-  // Threads past the end read the last token, so that whole waves reach the shuffles.
-  const uint32_t token = lesser<uint32_t>(me.token, p.tokens - 1);
-  SideWriter<Params::KeyParams> key;
-  SideWriter<Params::ValueParams> value;
+using KeyWriter = SideWriter<Params::KeyParams>;
+using ValueWriter = SideWriter<Params::ValueParams>;
 
-  // 1. Issue every load before the slot is known. The first blocks may start while the previous
-  // kernel still runs, and spend the wait on their addresses and on cold inputs.
-  char* const inputs[] = {p.slots.address + token * p.slots.stride, key.source(p, p.key, me, token),
-                          value.source(p, p.value, me, token)};
-  if (blockIdx.x < kEarlyBlocks) {
-    for (char* input : inputs) prefetch(input);
-  }
-  wait_for_previous_kernel(uintptr_t(inputs[0]) | uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
-  release_next_kernel();
+// Threads without a token of their own read another's, so that whole waves reach the shuffles.
+JITKV_DEVICE void write_token(const Params& p, FaultSink sink, RowThread me, uint32_t token,
+                              bool is_own) {
+  // 1. Issue every load before the slot is known.
+  KeyWriter key;
+  ValueWriter value;
   const int64_t slot = load_index(p.slots, token);
   key.load(p, p.key, me, token);
   value.load(p, p.value, me, token);
@@ -123,7 +118,7 @@ JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
   value.compute_scale(p.value);
 
   // 3. Convert and store.
-  const bool is_written = (me.token == token) & is_writable(p.slots, slot);
+  const bool is_written = is_own & is_writable(p.slots, slot);
   if (p.key.transposes || p.value.transposes || is_written) {
     key.store(p, p.key, me, slot, is_written);
     value.store(p, p.value, me, slot, is_written);
@@ -131,11 +126,60 @@ JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
   if (me.head + me.lane == 0) report_if_past_end(p.slots, slot, sink);
 }
 
-inline Status run(const Params& p, Context& context) {
-  const int64_t threads_per_token = p.heads * p.lanes;
+// The first blocks may start while the previous kernel still runs, and spend the wait on their
+// addresses and on cold inputs.
+JITKV_DEVICE void await_inputs(const Params& p, RowThread me, uint32_t token, bool prefetches) {
+  char* const inputs[] = {p.slots.address + token * p.slots.stride,
+                          KeyWriter::source(p, p.key, me, token),
+                          ValueWriter::source(p, p.value, me, token)};
+  if (prefetches) {
+    for (char* input : inputs) prefetch(input);
+  }
+  wait_for_previous_kernel(uintptr_t(inputs[0]) | uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
+  release_next_kernel();
+}
+
+JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
+  const RowThread me = row_thread(p, 0);
+  const uint32_t token = lesser<uint32_t>(me.token, p.tokens - 1);
+  await_inputs(p, me, token, blockIdx.x < kEarlyBlocks);
+  write_token(p, sink, me, token, me.token == token);
+}
+
+// Moves a group's first row back to where its page would begin, if its slots run on.
+JITKV_DEVICE uint32_t group_start(const Params& p, uint32_t row) {
+  const int64_t slot = greater<int64_t>(load_index(p.slots, lesser(row, p.tokens - 1)), 0);
+  const uint32_t shift = place_of(slot, p.page_size).token % kTokenLanes;
+  return row < p.tokens ? row - lesser(shift, row) : p.tokens;
+}
+
+// For long writes where tokens lie innermost. A prefill starts at any row and offset, and a group
+// of tokens that straddles two pages fills no sector. A block must lie within one group.
+template <class P>
+JITKV_KERNEL(kBlockThreads) void write_realigned_kernel(P p, FaultSink sink) {
+  const RowThread me = row_thread(p, 0);
+  await_inputs(p, me, lesser<uint32_t>(me.token, p.tokens - 1), true);
+  const uint32_t member = me.token % kTokenLanes, row = me.token - member;
+  const uint32_t begin = group_start(p, row), end = group_start(p, row + kTokenLanes);
+#pragma unroll 1
+  for (uint32_t first = begin; first < end; first += kTokenLanes) {
+    if (first > begin) __syncthreads();  // the last round's maxima have been read
+    write_token(p, sink, me, lesser(first + member, end - 1), first + member < end);
+  }
+}
+
+template <class P>
+Status launch_writes(const P& p, Context& context) {
+  const int64_t threads_per_token = p.heads * p.lanes, threads = p.tokens * threads_per_token;
   // Narrow stores are bound by each multiprocessor, so they are spread as far as they go.
   const int smallest = kTokenLanes > 1 ? greater<int>(p.key.scale_lanes * kTokenLanes, kWaveSize) : 128;
-  const int block = spread_block(p.tokens * threads_per_token, kBlockThreads, smallest);
+  int block = spread_block(threads, kBlockThreads, smallest);
+  auto* kernel = write_kernel;
+  if constexpr (P::token_lanes > 1) {
+    const int64_t group = threads_per_token * kTokenLanes, divisor = lesser(group & -group, block);
+    if (p.tokens >= kRealignedTokens && threads >= kRealignedThreads && divisor >= smallest)
+      kernel = write_realigned_kernel<P>, block = divisor;
+  }
   // Each piece is a call of its own, so that the kernel counts tokens in 32 bits.
   return for_each_piece(p.tokens, threads_per_token, block, kTokenLanes,
                         [&](int64_t first, int64_t tokens, int64_t blocks) {
@@ -144,8 +188,10 @@ inline Status run(const Params& p, Context& context) {
     piece.slots.address += first * p.slots.stride;
     piece.key.rows.address += first * p.key.rows.token_stride;
     piece.value.rows.address += first * p.value.rows.token_stride;
-    return launch(context, write_kernel, blocks, block, piece, fault_sink(context));
+    return launch(context, kernel, blocks, block, piece, fault_sink(context));
   });
 }
+
+inline Status run(const Params& p, Context& context) { return launch_writes(p, context); }
 
 }  // namespace jitkv
