@@ -105,7 +105,7 @@ def _wide(problem: Problem) -> Tiling:
     rows, heads, queries, _ = _share_rows(problem, 64, 64)
     return Tiling(
         rows, heads, queries, units=1, ways=4, slices=2, stages=2, occupancy=1, pass_cost=8,
-        least_chunk=1, grain_bits=2, merge_parts=8,
+        least_chunk=1, grain_bits=2, merge_parts=16,
     )  # fmt: skip
 
 
@@ -133,10 +133,12 @@ def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
         ring_bytes = (budget - query_bytes) // waves - product_bytes
         if ring_bytes >= max(2 * stage_bytes, result_bytes):
             break
-    stages, ways = min(ring_bytes // stage_bytes, 4), waves // slices // units
+    stages = min(ring_bytes // stage_bytes, 3 if problem.is_latent else 4)
+    ways = waves // slices // units
     return Tiling(
-        rows, heads, queries, units, ways, slices, stages, occupancy=1, pass_cost=4,
-        least_chunk=ways, shared_kib=shared_kib, merge_parts=4 if problem.is_latent else 2,
+        rows, heads, queries, units, ways, slices, stages, occupancy=1,
+        pass_cost=4 if slices == 1 else 0, least_chunk=ways if slices == 1 else 2,
+        shared_kib=shared_kib, merge_parts=8 if problem.is_latent else 2,
     )  # fmt: skip
 
 
