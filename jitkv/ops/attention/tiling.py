@@ -133,6 +133,7 @@ def _tuned(problem: Problem, target: Target, slices: int) -> Tiling:
         ring_bytes = (budget - query_bytes) // waves - product_bytes
         if ring_bytes >= max(2 * stage_bytes, result_bytes):
             break
+    # The constants from here on were timed on an H100.
     stages = min(ring_bytes // stage_bytes, 3 if problem.is_latent else 4)
     ways = waves // slices // units
     return Tiling(

@@ -52,6 +52,17 @@ struct SideWriter {
     }
   }
 
+  // A scale inside the page fills only part of a sector, whose rest the cache must then fetch.
+  static JITKV_DEVICE void prepare_scale(const Params& p, const Side& side, RowThread me,
+                                         int64_t slot) {
+    if constexpr (Side::present && Side::scaling == Scaling::kPerToken) {
+      constexpr int kSectorBytes = 32;
+      const bool is_alone = lesser(side.scale.head_stride, side.scale.token_stride) >= kSectorBytes;
+      if (me.lane == 0 && is_alone && is_writable(p.slots, slot))
+        prefetch(scale_address(side.scale, place_of(slot, p.page_size), me.head));
+    }
+  }
+
   JITKV_DEVICE void compute_scale(const Side& side) {
     if constexpr (Side::present && Side::scale_lanes > 0) {
       const BoundedDivisor scale_max(side.scale_max);
@@ -114,6 +125,8 @@ JITKV_DEVICE void write_token(const Params& p, FaultSink sink, RowThread me, uin
   release_next_kernel();  // again, only because no load sinks past it to behind the slot's test
 
   // 2. Scales.
+  key.prepare_scale(p, p.key, me, slot);
+  value.prepare_scale(p, p.value, me, slot);
   key.compute_scale(p.key);
   value.compute_scale(p.value);
 
@@ -128,11 +141,11 @@ JITKV_DEVICE void write_token(const Params& p, FaultSink sink, RowThread me, uin
 
 // The first blocks may start while the previous kernel still runs, and spend the wait on their
 // addresses and on cold inputs.
-JITKV_DEVICE void await_inputs(const Params& p, RowThread me, uint32_t token, bool prefetches) {
+JITKV_DEVICE void await_inputs(const Params& p, RowThread me, uint32_t token) {
   char* const inputs[] = {p.slots.address + token * p.slots.stride,
                           KeyWriter::source(p, p.key, me, token),
                           ValueWriter::source(p, p.value, me, token)};
-  if (prefetches) {
+  if (blockIdx.x < kEarlyBlocks || gridDim.x <= 2 * kEarlyBlocks) {
     for (char* input : inputs) prefetch(input);
   }
   wait_for_previous_kernel(uintptr_t(inputs[0]) | uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
@@ -142,7 +155,7 @@ JITKV_DEVICE void await_inputs(const Params& p, RowThread me, uint32_t token, bo
 JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
   const RowThread me = row_thread(p, 0);
   const uint32_t token = lesser<uint32_t>(me.token, p.tokens - 1);
-  await_inputs(p, me, token, blockIdx.x < kEarlyBlocks);
+  await_inputs(p, me, token);
   write_token(p, sink, me, token, me.token == token);
 }
 
@@ -158,7 +171,7 @@ JITKV_DEVICE uint32_t group_start(const Params& p, uint32_t row) {
 template <class P>
 JITKV_KERNEL(kBlockThreads) void write_realigned_kernel(P p, FaultSink sink) {
   const RowThread me = row_thread(p, 0);
-  await_inputs(p, me, lesser<uint32_t>(me.token, p.tokens - 1), true);
+  await_inputs(p, me, lesser<uint32_t>(me.token, p.tokens - 1));
   const uint32_t member = me.token % kTokenLanes, row = me.token - member;
   const uint32_t begin = group_start(p, row), end = group_start(p, row + kTokenLanes);
 #pragma unroll 1
@@ -171,8 +184,11 @@ JITKV_KERNEL(kBlockThreads) void write_realigned_kernel(P p, FaultSink sink) {
 template <class P>
 Status launch_writes(const P& p, Context& context) {
   const int64_t threads_per_token = p.heads * p.lanes, threads = p.tokens * threads_per_token;
-  // Narrow stores are bound by each multiprocessor, so they are spread as far as they go.
-  const int smallest = kTokenLanes > 1 ? greater<int>(p.key.scale_lanes * kTokenLanes, kWaveSize) : 128;
+  // Narrow stores are bound by each multiprocessor, so they are spread as far as they go. Wide rows
+  // do best in full blocks.
+  const int smallest = kTokenLanes > 1 ? greater<int>(p.key.scale_lanes * kTokenLanes, kWaveSize)
+                       : p.lanes < 64  ? 128
+                                       : kBlockThreads;
   int block = spread_block(threads, kBlockThreads, smallest);
   auto* kernel = write_kernel;
   if constexpr (P::token_lanes > 1) {

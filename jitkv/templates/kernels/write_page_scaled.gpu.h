@@ -116,6 +116,15 @@ JITKV_KERNEL(kBlockThreads) void write_page_scaled_kernel(Params p, FaultSink si
   const uint32_t heads = p.heads, task = wave % (kSides * heads);
   const int64_t first_token = (first_chunk + wave / (kSides * heads)) * p.chunk;
 
+  // In a prefill the rows can be on their way while the runs are found.
+  if (p.chunk > 1 && lane / 2 < p.chunk && first_token + lane / 2 < p.tokens) {
+    const auto prefetch_half = [&](const auto& side, uint32_t head) {
+      const int64_t token = first_token + lane / 2;
+      prefetch(row_address(rows_holding(side, token), token, head, lane % 2 * (side.width / 2)));
+    };
+    if (task < heads) prefetch_half(p.key, task);
+    else if constexpr (kSides == 2) prefetch_half(p.value, task - heads);
+  }
   // It rewrites old tokens, which the next kernel may read early, so it never releases that one.
   wait_for_previous_kernel();
   const int64_t token = lane < p.chunk ? first_token + lane : -1;
