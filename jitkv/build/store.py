@@ -123,6 +123,10 @@ def _describe_miss(root: Path, name: str) -> str:
 
 
 def _obtain(source: Source) -> Path:
+    # First, so that other builders wait here: as setuptools loads it reorders `sys.meta_path`, and
+    # an import in another thread can then miss its module.
+    import setuptools  # noqa: F401
+
     from . import toolchain
 
     toolchain.require(source.target)

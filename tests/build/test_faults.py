@@ -280,3 +280,35 @@ threading.Thread(target=serve).start()
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=sandbox.environment, capture_output=True, text=True)
     assert done.stdout == "served\n", done.stderr
+
+
+def test_no_builder_searches_for_modules_while_setuptools_reorders_the_finders(sandbox):
+    """Such a search can skip the one finder that has its module."""
+    program = """
+import sys, threading, time
+from jitkv.build import render, store, target
+sources = [render.Source(name, target.CPU, "", uses_torch=True) for name in ("one", "two")]
+second, searches = threading.Thread(target=store.ensure, args=sources[1:]), []
+
+class Watcher:
+    def find_spec(name, *_):
+        is_loading = getattr(sys.modules.get("setuptools"), "__version__", None) is None
+        if threading.current_thread() is second and is_loading:
+            searches.append(name)
+
+def start_second(event, args):
+    if event == "import" and "setuptools" in sys.modules and not second.ident:
+        second.start()
+        time.sleep(1)
+
+assert "setuptools" not in sys.modules
+sys.meta_path.insert(0, Watcher)
+sys.addaudithook(start_second)
+store.ensure(sources[0])
+second.join()
+print(searches)
+"""
+    command = [sys.executable, "-c", program]
+    done = subprocess.run(command, env=sandbox.environment, capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr
+    assert sandbox.compiles() == 2
