@@ -204,11 +204,11 @@ def _overlap_cases(route: str, device: torch.device) -> Iterator[Case]:
     transfers: dict[str, Contender] = {
         "jitkv": partial(_copy_pages, device),
         "sglang": _sglang,
-        MEMCPY: _memcpy,
     }
     products = {name: partial(_product_beside, each) for name, each in transfers.items()}
     products["no copy"] = partial(_product_beside, None)
     yield Case("matrix product", f"beside {route}", setup, products, 3, 0, "no copy", (SELF_TIMED,))
+    transfers[MEMCPY] = _memcpy
     timed = {name: partial(_transfer_beside, each) for name, each in transfers.items()}
     yield Case(route, "beside a matrix product", setup, timed, 3, total, MEMCPY, (SELF_TIMED,))
 
