@@ -12,9 +12,11 @@ JITKV_DEVICE void for_each_cached(const Cache& cache, Place place, uint32_t head
   char* const row = cache_address(cache, place, head);
   const bool is_split = cache.dim.inner > 1;
   const int64_t stride = is_split ? cache.dim.inner_stride : cache.dim.stride;
-  for (int64_t dim = begin, stop; dim < end; dim = stop) {
-    stop = is_split ? lesser((dim / cache.dim.inner + 1) * cache.dim.inner, end) : end;
-    char* const start = row + axis_offset(cache.dim, dim);
+  const int64_t run = is_split ? cache.dim.inner : end, run_stride = cache.dim.stride;
+  int64_t index = is_split ? begin / run : 0;
+  for (int64_t dim = begin, stop; dim < end; dim = stop, ++index) {
+    stop = lesser((index + 1) * run, end);
+    char* const start = row + index * run_stride + (dim - index * run) * stride;
     if (stride == kBytes<Cache::format>) {  // spelled out so that it vectorises
       for (int64_t i = 0; i < stop - dim; ++i) visit(dim + i, start + i * kBytes<Cache::format>);
     } else {

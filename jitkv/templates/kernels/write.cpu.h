@@ -41,7 +41,9 @@ void write_token(const Params& p, const Side& side, int64_t token, Place place) 
 
 inline Status run(const Params& p, Context& context) {
   if (Status status = check_slots(p.slots, p.tokens, context); status != Status::kOk) return status;
-  context.parallel_for(p.tokens, kElementsPerThread / (p.heads * p.key.width), [&](int64_t token) {
+  // Element by element, a token takes several times as long, so fewer are worth a thread.
+  const int64_t token_cost = p.heads * p.key.width * (is_plain_copy(p.key) ? 1 : 8);
+  context.parallel_for(p.tokens, kElementsPerThread / token_cost, [&](int64_t token) {
     const int64_t slot = load_index(p.slots, token);
     if (is_skipped(p.slots, slot)) return;
     write_token(p, p.key, token, place_of(slot, p.page_size));
