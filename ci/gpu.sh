@@ -8,3 +8,4 @@ jitkv doctor
 # Without this check, a runner that lost its GPU would pass on the CPU.
 jitkv selftest --expect "$1"
 WORKERS=${WORKERS:-8} ci/test.sh
+[[ $1 != sm_* ]] || ci/sanitize.sh

@@ -84,6 +84,13 @@ def gpu():
     return Backend("cuda")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames or needs_gpu.mark in item.own_markers:
+            item.add_marker("gpu")
+
+
 @pytest.fixture(autouse=True)
 def no_fault_is_left():
     torch.manual_seed(0)
