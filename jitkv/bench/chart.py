@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 
 from matplotlib import colormaps
@@ -38,15 +39,14 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
 def _colours(rows: Sequence[Row]) -> dict[str, _Colour]:
     ceilings = {row.ceiling for row in rows}
     colours: dict[str, _Colour] = {"jitkv": "#0b57d0"}
-    others = 0
+    ours = cycle(map(colormaps["tab20c"], range(1, 4)))
+    peers = cycle([*map(colormaps["Set2"], range(7)), *map(colormaps["Dark2"], range(1, 7))])
     names = dict.fromkeys(name for row in rows for name in row.microseconds)
     for name in sorted(names, key=lambda name: (name in ceilings, not is_ours(name))):
         if name in ceilings:
             colours[name] = "#c8c8c8"
         elif name not in colours:
-            palette = colormaps["tab20c" if is_ours(name) else "Set2"]
-            colours[name] = palette(others % 3 + 1 if is_ours(name) else others % 7)
-            others += 1
+            colours[name] = next(ours if is_ours(name) else peers)
     return colours
 
 
