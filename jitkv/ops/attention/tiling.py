@@ -32,9 +32,7 @@ class Tiling:
     least_chunk: int  # in grains
     shared_kib: int = 64  # the most that a block may have
     grain_bits: int = 0  # chunks are cut at multiples of 2^grain_bits tiles
-    merge_threads: int = 256
-    merge_parts: int = 2
-    merge_loads: int = 5
+    merge_parts: int = 2  # blocks of the merge kernel for each block of this one
 
 
 def choose(problem: Problem, target: Target) -> tuple[str, Tiling]:

@@ -80,14 +80,14 @@ struct Mean {
   }
 };
 
-constexpr int kMergeThreads = Tiling::merge_threads, kMergeParts = Tiling::merge_parts;
+constexpr int kMergeThreads = 256, kMergeParts = Tiling::merge_parts;
 
 JITKV_DEVICE uint32_t ceil_log2(uint32_t x) { return floor_log2(2 * x - 1); }
 
 // kMergeParts blocks stand for each block that continued a pass. Those of one pass share its quads
 // equally, so a block loads about as much whether the pass has two pieces or hundreds.
 JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
-  constexpr int kLoads = Tiling::merge_loads;
+  constexpr int kLoads = 5;
   constexpr Mean kEmpty = {{}, kLowestScore, 0};
   __shared__ Mean means[kMergeThreads];
   // Attention writes no table and no page, and what came before it has ended.

@@ -40,7 +40,8 @@ void write_elements(const Side& side, char* source, int64_t stride, Place place,
   for_each_cached(side.cache, place, head, begin, end, [=](int64_t dim, char* target) {
     char* const element = source + dim * stride;
     if constexpr (kFrom == kTo) at<Bits<kTo>>(target) = at<Bits<kFrom>>(element);
-    else if constexpr (Side::scaling == Scaling::kNone) store_float<kTo>(target, load_float<kFrom>(element));
+    else if constexpr (Side::scaling == Scaling::kNone)
+      store_float<kTo>(target, load_float<kFrom>(element));
     else store_float<kTo>(target, load_float<kFrom>(element) / scale);
   });
 }

@@ -13,7 +13,8 @@ void read_elements(const Side& side, char* row, Place place, uint32_t head, int6
   for_each_cached(side.cache, place, head, begin, end, [=](int64_t dim, char* source) {
     char* const target = row + dim * stride;
     if constexpr (kFrom == kTo) at<Bits<kTo>>(target) = at<Bits<kFrom>>(source);
-    else if constexpr (Side::scaling == Scaling::kNone) store_float<kTo>(target, load_float<kFrom>(source));
+    else if constexpr (Side::scaling == Scaling::kNone)
+      store_float<kTo>(target, load_float<kFrom>(source));
     else store_float<kTo>(target, load_float<kFrom>(source) * scale);
   });
 }
@@ -56,7 +57,8 @@ inline Status check_request(const Params& p, int64_t request, Context& context) 
   if (end < start || end > p.rows) return context.fail(Fault::kRow, end);
   for (int64_t i = 0; i < end - start; ++i) {
     const int64_t position = first_position(p, request) + i;
-    if (!in_range(position, p.table.columns * p.page_size)) return context.fail(Fault::kPosition, position);
+    if (!in_range(position, p.table.columns * p.page_size))
+      return context.fail(Fault::kPosition, position);
     const int64_t page = place_at(p, request, position).page;
     if (page >= p.pages) return context.fail(Fault::kPage, page);
   }

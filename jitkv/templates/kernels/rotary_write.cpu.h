@@ -42,7 +42,8 @@ inline void rotate_and_write(const Params& p, int64_t token) {
   const Place place = place_of(slot, p.page_size);
   for (uint32_t head = 0; head < p.heads; ++head) {
     Bits<kFormat> scratch[Params::max_width];
-    char* const key = p.key_out.present ? row_address(p.key_out, token, head) : reinterpret_cast<char*>(scratch);
+    char* const key =
+        p.key_out.present ? row_address(p.key_out, token, head) : reinterpret_cast<char*>(scratch);
     const int64_t stride = p.key_out.present ? p.key_out.dim_stride : kBytes<kFormat>;
     rotate_head(p, p.key.rows, p.key_norm, token, head, key, stride);
     if (is_skipped(p.slots, slot)) continue;

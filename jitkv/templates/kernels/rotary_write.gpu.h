@@ -58,7 +58,8 @@ JITKV_KERNEL(kBlockThreads) void rotary_write_kernel(Params p, FaultSink sink, i
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, lane = index % kLanes;
   const uint32_t query_heads = p.query_heads, heads = p.heads;
   const uint32_t rows = query_heads + heads * (1 + p.value.present), row = index / kLanes % rows;
-  const Role role = row < query_heads ? Role::kQuery : row < query_heads + heads ? Role::kKey : Role::kValue;
+  const Role role =
+      row < query_heads ? Role::kQuery : row < query_heads + heads ? Role::kKey : Role::kValue;
   const uint32_t head = role == Role::kQuery ? row : (row - query_heads) % heads;
   const uint32_t width = role == Role::kValue ? p.value.width : p.key.width;
   const uint32_t pairs = role == Role::kValue ? 0 : p.pairs;

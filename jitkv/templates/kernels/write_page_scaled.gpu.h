@@ -34,7 +34,8 @@ struct Vectors {
   JITKV_DEVICE Vectors(const Side& side, uint32_t tokens)
       : tokens(tokens),
         per_row(side.width / Side::vector),
-        group_bits(Params::tokens_are_inner * ((tokens > 1) + (tokens > 2) + (tokens > 4) + (tokens > 8))) {}
+        group_bits(Params::tokens_are_inner *
+                   ((tokens > 1) + (tokens > 2) + (tokens > 4) + (tokens > 8))) {}
   JITKV_DEVICE uint32_t count() const { return ((tokens + group_mask()) & ~group_mask()) * per_row; }
   JITKV_DEVICE bool exists(uint32_t i) const { return token(i) < tokens; }
   JITKV_DEVICE uint32_t token(uint32_t i) const {
@@ -137,7 +138,8 @@ JITKV_KERNEL(kBlockThreads) void write_page_scaled_kernel(Params p, FaultSink si
     if (task < heads) write_run(p, p.key, begin, length, task, lane);
     else if constexpr (kSides == 2) write_run(p, p.value, begin, length, task - heads, lane);
   }
-  if (task == 0 && in_range(token, p.tokens)) report_if_past_end(p.slots, load_index(p.slots, token), sink);
+  if (task == 0 && in_range(token, p.tokens))
+    report_if_past_end(p.slots, load_index(p.slots, token), sink);
 }
 
 inline Status run(const Params& p, Context& context) {
