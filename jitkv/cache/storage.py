@@ -7,18 +7,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..formats import TILED_ROWS
+from ..formats import CACHE_DTYPES, TILED_ROWS, dtype_name
 from .layers import LatentLayer, Layer, PagedLayer, RecurrentLayer, require_integers
 from .pools import AttentionPool, LatentPool, Memory, Pool, pool_kind
 from .step import keep_in_place
 from .table import PageTable
 from .views import PoolStats
 
-_DTYPES = (
-    *(torch.float32, torch.float16, torch.bfloat16),
-    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8),
-)
-DTYPE_NAMES = (*(str(dtype).removeprefix("torch.") for dtype in _DTYPES), TILED_ROWS)
+DTYPE_NAMES = (*map(dtype_name, CACHE_DTYPES), TILED_ROWS)
 
 
 def parse_dtype(dtype: torch.dtype | str) -> torch.dtype | str:
