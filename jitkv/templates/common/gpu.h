@@ -37,8 +37,8 @@ JITKV_DEVICE float sum_over_lanes(float x) {
 // is also some chips' limit on a grid. A piece is whole groups of `group` tokens, and the last block
 // is padded: the kernel must expect tokens past the end.
 template <class LaunchPiece>
-Status for_each_piece(int64_t tokens, int64_t threads_per_token, int block_threads, int64_t group,
-                      LaunchPiece launch_piece) {
+Status for_each_launch(int64_t tokens, int64_t threads_per_token, int block_threads, int64_t group,
+                       LaunchPiece launch_piece) {
   constexpr int64_t kPieceThreads = int64_t(1) << 30;
   // A piece ends on a block's edge, so that no padding thread reaches the next piece's tokens.
   const int64_t unit = group * block_threads;
@@ -56,8 +56,8 @@ template <class Params>
 Status launch_over_tokens(Context& context, void (*kernel)(Params, FaultSink, int64_t),
                           const Params& params, int64_t tokens, int64_t threads_per_token,
                           int block_threads, int64_t group = 1) {
-  return for_each_piece(tokens, threads_per_token, block_threads, group,
-                        [&](int64_t first, int64_t, int64_t blocks) {
+  return for_each_launch(tokens, threads_per_token, block_threads, group,
+                         [&](int64_t first, int64_t, int64_t blocks) {
     return launch(context, kernel, blocks, block_threads, params, fault_sink(context), first);
   });
 }

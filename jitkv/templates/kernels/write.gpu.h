@@ -197,8 +197,8 @@ Status launch_writes(const P& p, Context& context) {
       kernel = write_realigned_kernel<P>, block = divisor;
   }
   // Each piece is a call of its own, so that the kernel counts tokens in 32 bits.
-  return for_each_piece(p.tokens, threads_per_token, block, kTokenLanes,
-                        [&](int64_t first, int64_t tokens, int64_t blocks) {
+  return for_each_launch(p.tokens, threads_per_token, block, kTokenLanes,
+                         [&](int64_t first, int64_t tokens, int64_t blocks) {
     Params piece = p;
     piece.tokens = tokens;
     piece.slots.address += first * p.slots.stride;
