@@ -1,6 +1,7 @@
 """The cache object."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from . import warming
 from .layers import Layer, require_integers
 from .pools import Options, Pool, Requests, ops
-from .prefill import attend_runs
+from .prefill import attend_runs, suits_sdpa
 from .sequences import OutOfPages, Sequences
 from .step import Step, StepBuilder
 from .storage import Limits, Storage, parse_dtype
@@ -123,15 +124,16 @@ class PagedKVCache:
         table = self._storage.tables[pool.table]
         options = Options(softmax_scale, window or table.window, table.sink_tokens, softcap, sinks)
         pool.check(query, step.positions.shape[0], options)
-        if window is not None and not 0 < window <= (table.window or window):
+        if window is not None and not (
+            isinstance(window, (Integral, torch.SymInt)) and 0 < window <= (table.window or window)
+        ):
             raise ValueError(
-                f"attend: window must be positive and within layer {layer}'s own "
-                f"({table.window}), got {window}"
+                f"attend: window must be a positive integer within layer {layer}'s own "
+                f"({table.window}), got {window!r}"
             )
-        # `decode` is right for any number of queries. SDPA has no softcap and no sinks, and in a
-        # graph it would fix the lengths.
+        # `decode` is right for any number of queries, and in a graph SDPA would fix the lengths.
         compiling = torch.compiler.is_compiling()
-        if compiling or step._runs is None or softcap or sinks is not None or self._capturing():
+        if compiling or step._runs is None or not suits_sdpa(options) or self._capturing():
             requests = Requests(step._tables[pool.table], step.seq_lens, step._query_starts)
             return pool.decode(index, query, requests, options)
         return attend_runs(step, pool, index, query, options)

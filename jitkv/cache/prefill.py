@@ -14,6 +14,15 @@ from .step import Run, Step
 _QUERIES_PER_MASK = 1024
 # Not cuDNN, which builds a plan for every new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Causal SDPA gives NaN for a scale that is zero or less in fp32.
+_LEAST_SCALE, _LARGEST_SCALE = 2.0**-32, 2.0**32
+
+
+def suits_sdpa(options: Options) -> bool:
+    """`decode` serves the other options, or refuses them."""
+    scale = options.softmax_scale
+    has_usual_scale = scale is None or _LEAST_SCALE <= scale <= _LARGEST_SCALE
+    return has_usual_scale and not options.softcap and options.sinks is None
 
 
 def attend_runs(step: Step, pool: Pool, index: int, query: Tensor, options: Options) -> Tensor:

@@ -7,11 +7,11 @@ from jitkv import LatentLayer, PagedKVCache, RecurrentLayer, reference
 SCALE = 0.2
 
 
-def dense_attention(query, key, value, layer, softcap=None, sinks=None, window=None):
+def dense_attention(query, key, value, layer, softmax_scale, softcap=None, sinks=None, window=None):
     """The last `len(query)` tokens attend, in float64."""
     group = query.shape[1] // key.shape[1]
     key, value = (x.double().repeat_interleave(group, 1) for x in (key, value))
-    logits = torch.einsum("qhd,khd->hqk", query.double(), key) * SCALE
+    logits = torch.einsum("qhd,khd->hqk", query.double(), key) * softmax_scale
     if softcap:
         logits = softcap * torch.tanh(logits / softcap)
     position = torch.arange(len(key))
@@ -51,7 +51,7 @@ class Twin:
             if isinstance(layer, RecurrentLayer):
                 self._recur(step, number, rows)
             else:
-                self._attend(step, number, rows, options)
+                self._attend(step, number, rows, {"softmax_scale": SCALE, **options})
 
     def _recur(self, step, number, rows):
         states, indices = self.cache.state(step, number)
@@ -80,7 +80,7 @@ class Twin:
 
         device = self.cache.device
         self.cache.write(step, number, *(x.to(device) for x in inputs))
-        out = self.cache.attend(step, number, query.to(device), SCALE, **options).cpu()
+        out = self.cache.attend(step, number, query.to(device), **options).cpu()
 
         expected = torch.zeros(*query.shape[:2], value.shape[2], dtype=torch.float64)
         for name, own in rows.items():

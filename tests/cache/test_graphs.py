@@ -67,7 +67,7 @@ def test_one_graph_serves_padded_prefills_of_any_lengths(captured):
 
     def layer(cache, step):
         cache.write(step, 1, x, x)
-        return cache.attend(step, 1, x)
+        return cache.attend(step, 1, x, window=7)
 
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("eager")

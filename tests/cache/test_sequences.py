@@ -171,7 +171,10 @@ REFUSALS = [
     (lambda c: c.write(c._step, 3, torch.zeros(21, 32)), ValueError, r"got \(32, 0\)"),
     (lambda c: attend(c, 0, 21, 3, 32), ValueError, r"\[21, a multiple of 2, 32\]"),
     (lambda c: attend(c, 1, 21, 2, 32, window=11), ValueError, r"own \(10\), got 11"),
-    (lambda c: attend(c, 0, 21, 2, 32, window=0), ValueError, "window must be positive"),
+    (lambda c: attend(c, 0, 21, 2, 32, window=0), ValueError, "window must be a positive integer"),
+    (lambda c: attend(c, 0, 21, 2, 32, window=2.5), ValueError, "got 2.5"),
+    (lambda c: attend(c, 0, 21, 2, 32, softmax_scale=torch.nan), ValueError, "scale.*got nan"),
+    (lambda c: attend(c, 3, 21, 2, 48, softmax_scale=torch.inf), ValueError, "scale.*got inf"),
     (lambda c: attend(c, 3, 21, 2, 48), ValueError, "needs softmax_scale"),
 ]
 

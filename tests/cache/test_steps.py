@@ -78,6 +78,13 @@ def test_options_hold_in_prefill_and_decode(real_backend, option):
         twin.step(tokens, **{option: values[option]})
 
 
+@pytest.mark.parametrize("scale", [0.0, 1e-50, -0.3])
+def test_a_prefill_takes_every_scale_that_decode_does(real_backend, scale):
+    twin = Twin([FULL, WINDOW, LATENT], real_backend.device)
+    for tokens in RAGGED_STEPS[:3]:
+        twin.step(tokens, softmax_scale=scale)
+
+
 def test_a_prefill_longer_than_one_mask(real_backend, monkeypatch):
     monkeypatch.setattr(prefill, "_QUERIES_PER_MASK", 8)
     twin = Twin([FULL, WINDOW, SINKS], real_backend.device)
