@@ -18,9 +18,9 @@ JITKV_DEVICE Pack<F, N> transpose(Pack<F, N> pack) {
       uint32_t& word = pack.words[w];
       if (block_bits < 32) {
         const uint32_t low = block_bits == 8 ? 0x00ff00ff : 0x0000ffff, shift = block_bits % 32;
-        const uint32_t other = shuffle_xor(word, half);
-        word = is_upper ? (word & ~low) | (other >> shift & low)
-                        : (word & low) | (other << shift & ~low);
+        const uint32_t other = shuffle_xor(word, half), kept = is_upper ? ~low : low;
+        const uint32_t turn = is_upper ? 32 - shift : shift;
+        word = (word & kept) | ((other << turn | other >> (32 - turn)) & ~kept);
       } else if (!(w & block_bits / 32)) {
         uint32_t& second = pack.words[(w + block_bits / 32) % kWords];
         const uint32_t other = shuffle_xor(is_upper ? word : second, half);

@@ -6,6 +6,8 @@ namespace jitkv {
 JITKV_PARAMS;
 
 constexpr int kBlockThreads = 256, kEarlyBlocks = 256, kTokenLanes = Params::token_lanes;
+// Where a wave spans many rows, each row's prefetch is a request of its own: one a line is enough.
+constexpr int kLineLanes = 8;
 // Shorter writes are decoding, or bound by latency: they would only pay for the later loads.
 constexpr int kRealignedTokens = 512, kRealignedThreads = 1 << 17;
 
@@ -145,10 +147,13 @@ JITKV_DEVICE void await_inputs(const Params& p, RowThread me, uint32_t token) {
   char* const inputs[] = {p.slots.address + token * p.slots.stride,
                           KeyWriter::source(p, p.key, me, token),
                           ValueWriter::source(p, p.value, me, token)};
-  if (blockIdx.x < kEarlyBlocks || gridDim.x <= 2 * kEarlyBlocks) {
+  const bool is_early = blockIdx.x < kEarlyBlocks || gridDim.x <= 2 * kEarlyBlocks;
+  if (is_early && (kTokenLanes == 1 || me.lane % kLineLanes == 0)) {
     for (char* input : inputs) prefetch(input);
   }
-  wait_for_previous_kernel(uintptr_t(inputs[0]) | uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
+  // load_index also needs the slot's end.
+  wait_for_previous_kernel(uintptr_t(inputs[0] + p.slots.bytes) | uintptr_t(inputs[0]) |
+                           uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
   release_next_kernel();
 }
 
