@@ -195,7 +195,7 @@ def test_two_streams_at_once_give_the_same_bits(gpu):
         assert all(torch.equal(out, expected) for out in results)
 
 
-def test_a_chain_of_dependent_launches_sees_each_result(gpu):
+def test_a_captured_chain_of_dependent_launches_sees_each_result(gpu):
     """Each step finds a slot, writes the last output there and attends to it."""
     keys, values = torch.randn(2, 64, 16, 2, 64).to(gpu.device, BF16)
     table, starts = torch.randperm(64, device=gpu.device)[None], torch.arange(2, device=gpu.device)
