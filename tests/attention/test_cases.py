@@ -1,6 +1,7 @@
 """Edges of the contract. They share one shape, and so a few builds."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.oracle import assert_same_storages, marked, moved
 
 MODEL = Model()
 SCALED = Model(4, 1, 128, cache=E4M3, scales=("token", "token"), layout="B2HND")
+WIDE_MLA = Model(128, 1, 576, 512, page_size=64, layout="BND")
 
 
 def nan_cache():
@@ -167,6 +169,15 @@ def test_bf16_query_keeps_its_range_on_an_8_bit_cache(addressing_backend, size):
     check(addressing_backend, op, args, options | {"softmax_scale": 0.1 / size})
 
 
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**60])
+def test_pieces_of_many_latent_heads_keep_their_range(gpu, size):
+    """Their partial results are fp16, which holds neither size."""
+    op, args, options = WIDE_MLA.call([3000])
+    args[0] /= size
+    args[1] *= size
+    check(gpu, op, args, options)
+
+
 def test_value_scales_far_apart(addressing_backend):
     """The tokens with huge scales get no weight, and must not cost the others their precision."""
     op, args, options = SCALED.call([100])
@@ -205,6 +216,22 @@ def test_error_is_within_twice_that_of_sdpa(real_backend, dtype):
             query[request, None, :, None], key, value, enable_gqa=True
         )
         ours, theirs = ((x.cpu() - expected[request]).norm() for x in (out[request], sdpa[0, :, 0]))
+        assert ours <= 2 * theirs
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_error_of_many_latent_heads_is_within_twice_that_of_sdpa(gpu, dtype):
+    lengths = [3000, 77, 512]
+    op, args, options = replace(WIDE_MLA, dtype=dtype).call(lengths)
+    out, _ = run(gpu, op, args, options)
+    expected, _ = reference.decode_mla_float64(*args, **options)
+    query, cache, table, *_ = moved(args, gpu.device)
+    for request, length in enumerate(lengths):
+        rows = cache[table[request, : -(-length // 64)].long()].flatten(0, 1)[None, None, :length]
+        sdpa = torch.nn.functional.scaled_dot_product_attention(
+            query[None, None, request], rows, rows[..., :512]
+        )
+        ours, theirs = ((x.cpu() - expected[request]).norm() for x in (out[request], sdpa[0, 0]))
         assert ours <= 2 * theirs
 
 

@@ -73,3 +73,11 @@ def test_model(backend, name):
 @pytest.mark.parametrize("name", [*EVERYWHERE, *ON_A_GPU])
 def test_model_with_long_requests(gpu, name):
     check_model(gpu, name, {**EVERYWHERE, **ON_A_GPU}[name], [5, 0, 4999, 16, 1, 700])
+
+
+@pytest.mark.parametrize("name", ["mla, 128 heads", "ragged mla, 64 heads, 656 bytes"])
+def test_many_latent_heads_over_many_steps_and_pieces(gpu, name):
+    """Each block takes several requests, of one step to a dozen."""
+    lengths = torch.randint(1, 800, (150,)).tolist()
+    queries = [1 + length % 3 for length in lengths] if name.startswith("ragged") else None
+    check(gpu, *ON_A_GPU[name].call(lengths, queries))

@@ -33,6 +33,7 @@ class Tiling:
     shared_kib: int = 64  # the most that a block may have
     grain_bits: int = 0  # chunks are cut at multiples of 2^grain_bits tiles
     merge_parts: int = 2  # blocks of the merge kernel for each block of this one
+    merge_loads: int = 5  # pieces that one of its threads loads at once
 
 
 def choose(problem: Problem, target: Target) -> tuple[str, Tiling]:
@@ -103,7 +104,7 @@ def _wide(problem: Problem) -> Tiling:
     rows, heads, queries, _ = _share_rows(problem, 64, 64)
     return Tiling(
         rows, heads, queries, units=1, ways=4, slices=2, stages=2, occupancy=1, pass_cost=8,
-        least_chunk=1, grain_bits=2, merge_parts=16,
+        least_chunk=1, grain_bits=2, merge_parts=16, merge_loads=2,
     )  # fmt: skip
 
 

@@ -127,10 +127,10 @@ JITKV_DEVICE void finish_piece(const Params& p, const Role& role, const Piece& p
 }
 
 JITKV_RESIDENT_KERNEL(kThreads)
-void attend_chunks(Params p, FaultSink sink, BlockResults* results, Cut cut) {
+void attend_chunks(JITKV_IN_PLACE Params p, FaultSink sink, BlockResults* results, Cut cut) {
   BlockMemory& memory = block_memory<BlockMemory>();
   const Role role;
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(results, p);
   release_next_kernel();
   const float key_scale = head_scale(p.key, role), value_scale = head_scale(p.value, role);
   BlockResults& own = results[blockIdx.x];

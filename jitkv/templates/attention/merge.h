@@ -1,64 +1,9 @@
-// Where results go, and the kernel that joins the pieces of passes that chunks cut apart.
+// The kernel that joins the pieces of passes that chunks cut apart.
 #pragma once
-#include "attention/schedule.h"
+#include "attention/results.h"
 #include "platform/resident.h"
 
 namespace jitkv {
-
-struct alignas(16) Quad {
-  float x, y, z, w;
-
-  JITKV_DEVICE Quad operator*(float a) const { return {x * a, y * a, z * a, w * a}; }
-  JITKV_DEVICE Quad operator+(Quad q) const { return {x + q.x, y + q.y, z + q.z, w + q.w}; }
-};
-
-// A piece's normalised result, and its log-sum-exp in base 2.
-struct alignas(64) Partial {
-  Quad quads[kUsedRows * kUnits * kRowQuads];
-  float lse[kUsedRows * kUnits];
-};
-
-// A block's share of the workspace. Only its first and last piece can be less than a whole pass.
-struct BlockResults {
-  Handover handover;
-  Partial continued, begun;  // the merge counts on this order
-};
-
-// Stores the first `count` values, which only an odd width makes fewer than four.
-JITKV_DEVICE void store_quad(const Params& p, char* start, Quad quad, int count = 4) {
-  using Out = decltype(Params::out);
-  const auto address = [&](int i) { return start + i * p.out.dim_stride; };
-  const Floats<4> values = {{quad.x, quad.y, quad.z, quad.w}};
-  if constexpr (Value::width % 4 == 0) {
-    to_pack<Out::format>(values).template store<Out::access>(address);
-  } else {
-    JITKV_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) store_float<Out::format>(address(i), values[i]);
-    }
-  }
-}
-
-JITKV_DEVICE void store_output(const Params& p, int token, int head, int dim, Quad quad) {
-  store_quad(p, row_address(p.out, token, head, dim), quad, Value::width - dim);
-}
-
-JITKV_DEVICE void store_lse(const Params& p, int token, int head, float base_2) {
-  if (p.lse.address) at<float>(row_address(p.lse, token, head)) = base_2 * kLn2;
-}
-
-// Rows that belong to no request, as in a padded graph, read as an empty request does.
-JITKV_DEVICE void clear_unowned_rows(const Params& p) {
-  const int64_t first = lesser(greater<int64_t>(load_index(p.starts, 0), 0), p.tokens);
-  const int64_t owned = lesser(greater(load_index(p.starts, p.requests), first), p.tokens) - first;
-  for (int64_t i = blockIdx.x; i < p.tokens - owned; i += gridDim.x) {
-    const int token = i < first ? i : i + owned;
-    for (uint32_t quad = threadIdx.x; quad < Params::query_heads * kRowQuads; quad += kThreads) {
-      store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
-      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, -bits_float(kInfinityBits));
-    }
-  }
-}
 
 // A mean of quads, weighted by 2^lse.
 struct Mean {
@@ -86,14 +31,14 @@ JITKV_DEVICE uint32_t ceil_log2(uint32_t x) { return floor_log2(2 * x - 1); }
 
 // kMergeParts blocks stand for each block that continued a pass. Those of one pass share its quads
 // equally, so a block loads about as much whether the pass has two pieces or hundreds.
-JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
-  constexpr int kLoads = 5;
+JITKV_KERNEL(kMergeThreads) void merge_pieces(JITKV_IN_PLACE Params p, BlockResults* results) {
+  constexpr int kLoads = Tiling::merge_loads;
   constexpr Mean kEmpty = {{}, kLowestScore, 0};
   __shared__ Mean means[kMergeThreads];
   // Attention writes no table and no page, and what came before it has ended.
   release_next_kernel();
-  wait_for_previous_kernel();
   const uint32_t block = blockIdx.x / kMergeParts, group = block % kChunkBlocks;
+  wait_for_previous_kernel(results + block, p);
   const Handover pass = results[block].handover;
   if (pass.pieces == 0) return;
   // Only starts that are out of order, and were reported, can make a pass reach past the line.
@@ -132,8 +77,7 @@ JITKV_KERNEL(kMergeThreads) void merge_pieces(Params p, BlockResults* results) {
                                       : sizeof(Partial);
         const Partial& partial = at<Partial>(reinterpret_cast<char*>(&pieces->continued) + offset);
         const float lse = partial.lse[line];
-        loaded[i] = {partial.quads[quad], piece < pass.pieces ? lse : -bits_float(kInfinityBits),
-                     1};
+        loaded[i] = {partial.load(quad), piece < pass.pieces ? lse : -bits_float(kInfinityBits), 1};
       }
       mean.add(loaded);
     }

@@ -7,6 +7,8 @@
 #define JITKV_HOST_DEVICE __host__ __device__ __forceinline__
 #define JITKV_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define JITKV_UNROLL _Pragma("unroll")
+// Lets a kernel index its arguments where they lie, with no copy to local memory.
+#define JITKV_IN_PLACE const __grid_constant__
 
 namespace jitkv {
 
@@ -35,6 +37,21 @@ JITKV_DEVICE void wait_for_previous_kernel(uintptr_t address) {
 #if JITKV_SM >= 90
   asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait;}" ::"l"(address) : "memory");
 #endif
+}
+
+// The same, with a JITKV_IN_PLACE argument read while waiting, or each of its lines would miss the
+// constant caches at its first use. Fixed and indexed reads have a cache each; threadIdx.y is 0.
+template <class Argument>
+JITKV_DEVICE void wait_for_previous_kernel(const void* address, const Argument& argument) {
+  constexpr int kWords = sizeof(Argument) / 4, kLineWords = 16;
+  const uint32_t* const words = reinterpret_cast<const uint32_t*>(&argument);
+  uint32_t any = 0;
+  JITKV_UNROLL
+  for (int line = 0; line < kWords + kLineWords - 1; line += kLineWords) {
+    const int word = line < kWords ? line : kWords - 1;
+    any |= words[word + threadIdx.y] | words[word];
+  }
+  wait_for_previous_kernel(uintptr_t(address) | any);
 }
 
 // Safe before the wait: it returns nothing, and the L2 cache is where all writes meet.

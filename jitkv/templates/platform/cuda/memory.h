@@ -2,9 +2,6 @@
 #pragma once
 #include "platform/base.h"
 
-// Lets a kernel index its arguments where they lie, with no copy to local memory.
-#define JITKV_IN_PLACE const __grid_constant__
-
 namespace jitkv {
 
 // Room for lists among a kernel's arguments, which were limited to 4 KB before CUDA 12.1.

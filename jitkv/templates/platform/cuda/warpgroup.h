@@ -17,10 +17,11 @@ struct alignas(1024) SwizzledBlock {
 // Names the operand that starts `offset` bytes into `blocks`: groups of 8 rows lie 1,024 bytes
 // apart, and a transposed one continues in the next block.
 JITKV_DEVICE uint64_t describe(const SwizzledBlock* blocks, uint32_t offset) {
-  constexpr uint64_t kNextBlock = sizeof(SwizzledBlock) / 16, kNextGroup = 1024 / 16;
-  constexpr uint64_t kStrides = kNextBlock << 16 | kNextGroup << 32;
-  constexpr uint64_t kSwizzle128 = uint64_t(1) << 62;
-  return kSwizzle128 | kStrides | (shared_address(blocks) % (1 << 18) / 16 + offset / 16);
+  constexpr uint32_t kNextBlock = sizeof(SwizzledBlock) / 16, kNextGroup = 1024 / 16;
+  constexpr uint32_t kSwizzle128 = 1 << 30;
+  // Grouped so that each product's operand costs one addition.
+  const uint32_t low = shared_address(blocks) % (1 << 18) / 16 + (offset / 16 + (kNextBlock << 16));
+  return uint64_t(kSwizzle128 | kNextGroup) << 32 | low;
 }
 
 // Between a thread's writes to shared memory and the barrier before products read them.
@@ -28,9 +29,18 @@ JITKV_DEVICE void publish_to_products() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Runs issue(), which starts products into `sums`, and waits for them.
-template <int N, class Issue>
-JITKV_DEVICE void run_products(float (&sums)[N], Issue issue) {
+// One of a block's two warpgroups goes on after a signal, and the other waits for it. The number is
+// a barrier's, from 1 to 15.
+JITKV_DEVICE void signal(uint32_t number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
+}
+JITKV_DEVICE void await_signal(uint32_t number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(2 * kGroupThreads) : "memory");
+}
+
+// Runs issue(), which starts products into `sums`, then meanwhile(), and waits for the products.
+template <int N, class Issue, class Meanwhile>
+JITKV_DEVICE void run_products(float (&sums)[N], Issue issue, Meanwhile meanwhile) {
   const auto pin = [&] {  // keeps the compiler from moving its own uses of the sums past this point
     JITKV_UNROLL
     for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
@@ -38,7 +48,9 @@ JITKV_DEVICE void run_products(float (&sums)[N], Issue issue) {
   pin();
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   issue();
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  meanwhile();
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   pin();
 }
 

@@ -7,6 +7,7 @@
 #define JITKV_HOST_DEVICE __host__ __device__ __forceinline__
 #define JITKV_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define JITKV_UNROLL _Pragma("unroll")
+#define JITKV_IN_PLACE const
 
 namespace jitkv {
 
@@ -27,6 +28,8 @@ JITKV_DEVICE void sync_wave() {
 
 // There is no dependent launch: a kernel starts when the one before it has ended.
 JITKV_DEVICE void wait_for_previous_kernel(uintptr_t = 0) {}
+template <class Argument>
+JITKV_DEVICE void wait_for_previous_kernel(const void*, const Argument&) {}
 JITKV_DEVICE void prefetch(char*) {}
 JITKV_DEVICE void release_next_kernel() {}
 

@@ -2,8 +2,6 @@
 #pragma once
 #include "platform/base.h"
 
-#define JITKV_IN_PLACE const
-
 namespace jitkv {
 
 // Room for lists among a kernel's arguments, which are limited to 4 KB.
