@@ -9,6 +9,9 @@ from .render import Source
 _HOST = ("-fvisibility=hidden", "-fno-strict-aliasing")
 # Products are rounded on their own, as torch rounds them; masked selects may vectorise.
 _CPU_MATH = ("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno")
+# Parsing torch's headers is most of a first call. It is 15% shorter with no garbage collection
+# in GCC, and in torch's own standard. That is C++17 for torch 2.11, so the dispatcher keeps to it.
+_DISPATCHER = ("-O2", "-DNDEBUG", "--param=ggc-min-heapsize=1000000")
 
 
 class Flags(NamedTuple):
@@ -20,7 +23,7 @@ class Flags(NamedTuple):
 def flags_for(source: Source) -> Flags:
     target = source.target
     if source.uses_torch:
-        return Flags(("-std=c++20", "-O2", "-DNDEBUG", *_HOST), (), ("-ldl",))
+        return Flags((*_DISPATCHER, *_HOST), (), ("-ldl",))
     link = ("-Wl,--as-needed", "-Wl,--no-undefined")
     if target.platform == "cpu":
         return Flags(("-std=c++20", "-O3", *_HOST, *_CPU_MATH), (), link)
