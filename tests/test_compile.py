@@ -197,15 +197,6 @@ def test_no_tokens(real_backend):
     assert_compiles_in_place(real_backend, write_both, [arguments])
 
 
-def test_tokens_from_a_snapshot_of_the_cache_are_refused():
-    def step(slots, key_cache, value_cache):
-        jitkv.write(key_cache.clone()[0], value_cache.clone()[0], key_cache, value_cache, slots)
-
-    caches = marked(8, 16, 2, 64), marked(8, 16, 2, 64)
-    with pytest.raises(RuntimeError, match="key and key_cache may be copies of one tensor"):
-        torch.compile(step, fullgraph=True, backend="eager")(torch.arange(1, 17), *caches)
-
-
 def test_reduce_overhead(gpu):
     caches = moved((marked(8, 16, 2, 64), marked(8, 16, 2, 64)), gpu.device)
     expected = moved(caches, "cpu")

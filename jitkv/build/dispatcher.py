@@ -44,7 +44,13 @@ def is_waiting() -> bool:
     return _library is not None and bool(_library.jitkv_is_waiting())
 
 
-def install(op_name: str, upcoming: Plan) -> None:
+def take_overlap() -> tuple[int, ...] | None:
+    """Why the dispatcher called, if two arguments overlap: each one's index, and its list item."""
+    found = _array([0] * 4)
+    return tuple(found) if _library is not None and _library.jitkv_take_overlap(found) else None
+
+
+def install(op_name: str, overlap_rules: Sequence[tuple[int, int, bool]], upcoming: Plan) -> None:
     """Hands the op's CPU and CUDA keys to the dispatcher."""
     global _library
     source = render.dispatcher_source()
@@ -54,7 +60,8 @@ def install(op_name: str, upcoming: Plan) -> None:
     with _install_lock:
         _library = library
         if op_name not in _installed:
-            library.jitkv_install(op_name.encode())
+            rules = _array([word for rule in overlap_rules for word in rule])
+            library.jitkv_install(op_name.encode(), rules, len(overlap_rules))
             _installed.add(op_name)
 
 
@@ -69,7 +76,11 @@ def submit(plan: Plan) -> None:
         count = len(launch.words)
         words += [entry, launch.table_size, count, *registers[:count]]
         del registers[:count]
-    _library.jitkv_submit((ctypes.c_int64 * len(words))(*words))
+    _library.jitkv_submit(_array(words))
+
+
+def _array(words: Sequence[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(words))(*words)
 
 
 def forget_plans() -> None:

@@ -1,11 +1,10 @@
 """Splits a kernel's parameters into what is compiled in and what arrives at run time."""
 
 import enum
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .program import Int, Program, Sym
+from .program import Float, Int, Program, Sym, SymFloat, float_bits
 from .spec import Member
 
 
@@ -15,7 +14,7 @@ class Pointer:
 
 
 # An int, a bool or an enum is compiled in. A Sym, a float or a Pointer arrives at run time.
-Params = Mapping[str, "Int | float | enum.Enum | Pointer | Params"]
+Params = Mapping[str, "Int | Float | enum.Enum | Pointer | Params"]
 
 
 def split_params(params: Params, program: Program) -> tuple[tuple[Member, ...], list[Sym]]:
@@ -40,7 +39,9 @@ def split_params(params: Params, program: Program) -> tuple[tuple[Member, ...], 
             case Pointer():
                 return at_run_time(name, "char*", value.address)
             case float():
-                return at_run_time(name, "float", struct.unpack("q", struct.pack("d", value))[0])
+                return at_run_time(name, "float", float_bits(value))
+            case SymFloat():
+                return at_run_time(name, "float", value.bits)
             case Mapping():
                 return Member(name, members=tuple(member(*item) for item in value.items()))
         raise TypeError(f"kernel parameter {name} cannot be a {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Records what a planner does with a call's integers, for the dispatcher to replay.
+"""Records what a planner does with a call's numbers, for the dispatcher to replay.
 
 A `Sym` is an integer of the call being planned. Arithmetic on it is recorded, a comparison becomes
 a guard, and `int()` pins its value. A later call that passes every guard would take the same path
@@ -7,6 +7,7 @@ through the planner, so the same kernels serve it.
 
 import enum
 import operator
+import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Opcode(enum.IntEnum):
     CONSTANT = 0
     # From the call: argument, list item, axis.
     INTEGER = enum.auto()
+    FLOAT = enum.auto()
     ADDRESS = enum.auto()
     SIZE = enum.auto()
     STRIDE = enum.auto()
@@ -33,6 +35,7 @@ class Opcode(enum.IntEnum):
     # Guards: two registers, and the outcome that was seen.
     EQUAL = enum.auto()
     LESS = enum.auto()
+    FLOAT_AT_MOST = enum.auto()
     # The result tensor: one OUTPUT_SIZE per axis, then OUTPUT with its dtype's code.
     OUTPUT_SIZE = enum.auto()
     OUTPUT = enum.auto()
@@ -156,4 +159,37 @@ class Sym:
         return repr(self.value)
 
 
+class SymFloat:
+    """A float of the call being planned. It can be tested against a range, and passed on."""
+
+    __slots__ = ("bits", "value")
+
+    def __init__(self, bits: Sym, value: float) -> None:
+        self.bits, self.value = bits, value
+
+    def __le__(self, bound: float) -> bool:
+        return self._guard(self.bits, float_bits(bound), self.value <= bound)
+
+    def __ge__(self, bound: float) -> bool:
+        return self._guard(float_bits(bound), self.bits, self.value >= bound)
+
+    def __bool__(self) -> bool:
+        return not 0 <= self <= 0
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def _guard(self, left: "Int", right: "Int", outcome: bool) -> bool:
+        program = self.bits.program
+        a, b = program.sym(left).register, program.sym(right).register
+        program.emit(0, Opcode.FLOAT_AT_MOST, a, b, int(outcome))
+        return outcome
+
+
+def float_bits(value: float) -> int:
+    """A float as a register holds it."""
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
 Int = int | Sym
+Float = float | SymFloat

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .graph import possible_bases, possible_copies, storage
+from .graph import possible_bases, storage
 
 # Written arguments that are no pool. They may be sliced in the graph, as Q is from a fused QKV.
 _ACTIVATIONS = {"query", "key_out", "value_out", "out", "lse", "slots", "positions"}
@@ -42,7 +42,6 @@ def check_traceable(op: str, arguments: dict[str, Any], written: Sequence[str]) 
     # The compiler runs this again on the finished graph, which shows inputs that came later.
     written_inputs = vars(shape_env).setdefault(_WRITTEN_INPUTS, {})
     tensors = _tensors(arguments, written)
-    _check_snapshots(op, tensors, _tensors(arguments, [n for n in arguments if n not in written]))
     for index, (name, tensor) in enumerate(tensors):
         for other_name, other in tensors[:index]:
             if name not in _ACTIVATIONS and storage(other) == storage(tensor):
@@ -67,22 +66,6 @@ def _tensors(arguments: dict[str, Any], names: Sequence[str]) -> _Named:
         else:
             found.append((name, value))
     return [(name, t) for name, t in found if isinstance(t, torch.Tensor)]
-
-
-def _check_snapshots(op: str, written: _Named, read: _Named) -> None:
-    """A snapshot that the compiler drops would be read while the pool is overwritten."""
-    from torch._dynamo.utils import get_current_node
-
-    if (node := get_current_node()) is None:
-        return
-    for name, pool in written:
-        copies = set() if name in _ACTIVATIONS else possible_copies(node, pool)
-        if other := next((other for other, t in read if storage(t) in copies), None):
-            raise ValueError(
-                f"jitkv.{op}: {other} and {name} may be copies of one tensor, made inside the "
-                "graph, which torch.compile would merge. Pass separate tensors, or go through a "
-                "buffer from torch.empty that `copy_pages` or `gather` fills"
-            )
 
 
 def _check_view(

@@ -9,7 +9,7 @@ from .call import Call
 from .operand import Operand
 from .registry import CACHE, TABLE, op
 from .sides import Side, both_params, resolve_sides, token_lanes
-from .views import check_apart, check_writable, index_params, table_params
+from .views import check_writable, index_params, table_params
 
 _LOADS_IN_FLIGHT = 4
 _LANES_PER_LINE = 8  # of 16 bytes each
@@ -84,8 +84,6 @@ def plan_gather(
         check_writable(call, side.rows)
         if side.rows.shape[0] != rows:
             raise call.error(side.rows.name, f"key_out's {rows} rows", side.rows.shape[0])
-    if len(sides) == 2 and rows:
-        check_apart(call, "value_out", sides[0].rows.address, sides[1].rows.address)
     table = table_params(call, page_table, page_scale, page_offset)
     requests = page_table.shape[0]
     params = {

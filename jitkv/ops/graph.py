@@ -29,26 +29,6 @@ def possible_bases(call: Node, view: torch.Tensor) -> list[torch.Tensor]:
     return [t for t in tensors if len(nodes) > 1 or storage(t) == storage(view)]
 
 
-def possible_copies(call: Node, tensor: torch.Tensor) -> set[int]:
-    """The other storages that may be merged with that of `tensor`, an argument of `call`."""
-    nodes = _inputs_on(call, storage(tensor))
-    seen = set(nodes)
-    for node in nodes:
-        earlier = [one for one in node.all_input_nodes if _may_merge(one, node)]
-        later = [one for one in node.users if _may_merge(node, one)]
-        nodes += [one for one in (*earlier, *later) if one not in seen]
-        seen.update(earlier, later)
-    return set().union(*map(_storages, nodes)) - {storage(tensor)}
-
-
-def _may_merge(argument: Node, step: Node) -> bool:
-    if _storages(argument) & _storages(step):
-        return True
-    name = str(getattr(step.target, "__name__", step.target)).split(".")[0]
-    takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
-    return not takes_only_the_shape and _are_alike(argument, step)
-
-
 def _are_alike(first: Node, second: Node) -> bool:
     def form(node: Node) -> object:
         # As text, since comparing symbolic sizes would add guards.

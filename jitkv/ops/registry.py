@@ -9,10 +9,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..build import dispatcher, target
-from ..build.program import Opcode
-from . import aliasing, faults
+from ..build.program import Opcode, SymFloat, float_bits
+from . import aliasing, faults, snapshots
 from .call import Call, ChooseTarget
 from .operand import Operand
+from .overlaps import Overlaps, is_written
 
 CACHE = 'str layout="BNHD", SymInt layer=0, str? cache_dtype=None'
 TABLE = "SymInt page_scale=1, SymInt page_offset=0"
@@ -22,6 +23,7 @@ Planner = TypeVar("Planner", bound=Callable[..., None])
 library = torch.library.Library("jitkv", "DEF")
 library.define("_check() -> ()")  # how the dispatcher ends a call under JITKV_DEBUG
 library.impl("_check", faults.check, "CompositeExplicitAutograd")
+snapshots.define(library)
 
 
 def _device_target(device: torch.device) -> tuple[target.Target, bool]:
@@ -51,6 +53,7 @@ class Op:
     schema: Any
     planner: Callable[..., None]
     fake: Callable[..., Any] | None
+    overlaps: Overlaps
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         parameters = self.schema.arguments
@@ -67,10 +70,17 @@ class Op:
         return call.plan()
 
     def on_miss(self, *args: Any, **kwargs: Any) -> Any:
-        plan = self.plan(self.bind(args, kwargs), _choose_target)
+        overlap = dispatcher.take_overlap()
+        arguments, again = (
+            self.bind(args, kwargs),
+            getattr(torch.ops.jitkv, self.name.split(".")[0]),
+        )
+        if overlap:
+            return again(*self.overlaps.resolve(self.name, arguments, overlap).values())
+        plan = self.plan(arguments, _choose_target)
         if not dispatcher.is_waiting():
-            dispatcher.install(self.name, plan)
-            return getattr(torch.ops.jitkv, self.name.split(".")[0])(*args, **kwargs)
+            dispatcher.install(self.name, list(self.overlaps.rules(self.schema)), plan)
+            return again(*args, **kwargs)
         faults.before_plan(plan.device)
         dispatcher.submit(plan)
         return torch.empty(0) if self.schema.returns else None  # the dispatcher makes the result
@@ -84,7 +94,7 @@ class Op:
                 on_meta = next(other for other, t in tensors if getattr(t, "is_meta", False))
                 expected = f"expected {name}'s device {tensor.device}"
                 raise ValueError(f"jitkv.{self.name}: {on_meta}: {expected}, got meta")
-        written = [p.name for p in self.schema.arguments if p.alias_info and p.alias_info.is_write]
+        written = [p.name for p in self.schema.arguments if is_written(p)]
         aliasing.check_traceable(self.name, arguments, written)
         return self.fake(*arguments.values()) if self.fake else None
 
@@ -92,7 +102,9 @@ class Op:
 OPS: dict[str, Op] = {}
 
 
-def op(schema: str, fake: Callable[..., Any] | None = None) -> Callable[[Planner], Planner]:
+def op(
+    schema: str, fake: Callable[..., Any] | None = None, overlaps: Overlaps | None = None
+) -> Callable[[Planner], Planner]:
     """Defines an op. Its planner takes a Call and then the arguments, tensors as Operands.
 
     `fake` takes all the arguments, in order, and makes the op's result while it is being traced.
@@ -101,10 +113,14 @@ def op(schema: str, fake: Callable[..., Any] | None = None) -> Callable[[Planner
     def register(planner: Planner) -> Planner:
         name = schema.split("(")[0]
         library.define(schema, tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
-        OPS[name] = defined = Op(name, torch._C.parse_schema(schema), planner, fake)
+        OPS[name] = defined = Op(
+            name, torch._C.parse_schema(schema), planner, fake, overlaps or Overlaps()
+        )
         library.impl(name, defined.on_miss, "CompositeExplicitAutograd")
         library.impl(name, defined.on_fake, "Meta")
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        if "src" in defined.overlaps.pools:
+            snapshots.keep(library, name, defined.bind)
         return planner
 
     return register
@@ -123,4 +139,6 @@ def _trace(call: Call, name: str, value: Any, argument: int, item: int = -1) -> 
         return [_trace(call, f"{name}[{i}]", one, argument, i) for i, one in enumerate(value)]
     if isinstance(value, int) and not isinstance(value, bool):
         return call.program.emit(value, Opcode.INTEGER, argument, item)
+    if isinstance(value, float):
+        return SymFloat(call.program.emit(float_bits(value), Opcode.FLOAT, argument, item), value)
     return value

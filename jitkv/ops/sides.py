@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..build.params import Params
-from ..build.program import Int
+from ..build.program import Float, Int
 from ..formats import FLOAT_DTYPES, LARGEST, LATENT_WIDTH, ROTARY_WIDTH, TILED_ROWS, bits_format
 from ..layout import Geometry
 from .caches import resolve_caches
@@ -37,7 +37,7 @@ class Side:
     cache: Geometry
     scale: Scale
     scaling: Scaling
-    scale_max: float
+    scale_max: Float
     batch_gap: Int = 0  # of a [batch, sequence] source: extra bytes between two sequences
 
     def vector(self, call: Call) -> int:

@@ -23,8 +23,13 @@ def check_dtype(call: Call, operand: Operand, allowed: Collection[torch.dtype]) 
         raise call.error(operand.name, f"an address aligned to {operand.itemsize}", operand.address)
 
 
-def check_writable(call: Call, operand: Operand) -> None:
+def check_writable(call: Call, *operands: Operand | None) -> None:
     """Refuses a view in which two elements are one, as after `expand` or `unfold`."""
+    for operand in filter(None, operands):
+        _check_distinct(call, operand)
+
+
+def _check_distinct(call: Call, operand: Operand) -> None:
     axes = zip(operand.strides, operand.shape, strict=True)
     ordered = sorted((axis for axis in axes if axis[1] != 1), key=lambda axis: axis[0])
     inner_stride: Int = 1
@@ -34,12 +39,6 @@ def check_writable(call: Call, operand: Operand) -> None:
             got = f"shape {list(operand.shape)} with byte strides {list(operand.strides)}"
             raise call.error(operand.name, "a tensor whose elements are distinct", got)
         inner_stride, inner_end = stride or 1, stride * size
-
-
-def check_apart(call: Call, name: str, key_address: Int, value_address: Int) -> None:
-    """Refuses one tensor passed for both K and V. Meta tensors all lie at address 0."""
-    if call.device.type != "meta" and key_address == value_address:
-        raise call.error(name, "other memory than K's", "the same address")
 
 
 def as_rows(call: Call, operand: Operand, heads: int, width: int) -> Operand:

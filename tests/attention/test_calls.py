@@ -1,13 +1,16 @@
 """How the ops are called: bad arguments, tracing, graphs and streams."""
 
+import math
+from itertools import product
+
 import pytest
 import torch
 
 import jitkv
 from jitkv import reference
 from jitkv.build.target import Target
-from jitkv.ops.registry import plan_for
-from tests.attention.batches import BF16, DS_MLA, FP32, Model, assert_close, moved_to_meta
+from jitkv.ops.registry import Op, plan_for
+from tests.attention.batches import BF16, DS_MLA, FP32, Model, assert_close, check, moved_to_meta
 from tests.attention.test_models import EVERYWHERE, ON_A_GPU
 from tests.oracle import moved
 
@@ -135,6 +138,17 @@ def test_batch_and_options_need_no_new_build():
 
     options = {"window": 9, "sink_tokens": 2, "softcap": 3.0, "sinks": torch.zeros(8, dtype=FP32)}
     assert source([3]) == source([900, 1, 7], page_scale=4, page_offset=3, **options)
+
+
+def test_new_floats_need_no_new_plan_and_are_still_checked(real_backend, monkeypatch):
+    op, args, _ = MODEL.call([20, 5])
+    check(real_backend, op, args, {"softmax_scale": 0.1, "softcap": 5.0})
+    with monkeypatch.context() as patch:
+        patch.setattr(Op, "plan", None)
+        check(real_backend, op, args, {"softmax_scale": -0.3, "softcap": 2.0})
+    for name, bad in product(["softmax_scale", "softcap"], [math.nan, math.inf, -1e30]):
+        with pytest.raises(ValueError, match=f"{name}: expected"):
+            check(real_backend, op, args, {"softmax_scale": 0.1, "softcap": 5.0, name: bad})
 
 
 @pytest.mark.parametrize("model", [MODEL, LATENT], ids=["decode", "decode_mla"])

@@ -23,7 +23,6 @@ LAYERS = (
     AttentionLayer(2, 64, query_heads=16),
     AttentionLayer(4, 192, value_size=128, query_heads=64),
 )
-WRITES = ("write", "write_page_scaled")
 
 
 def _meta(*shape, dtype=torch.bfloat16):
@@ -43,15 +42,19 @@ def _batched_copy():
 def _entries():
     """Name -> (calls, the kernels to take from them, which variant of each)."""
     entries = {
-        "unaligned": (_unaligned_write, WRITES, 0),
+        "unaligned": (_unaligned_write, ["write"], 0),
         "addresses": (_batched_copy, ["batched_copy"], 0),
     }
     for (i, layout), (j, cache) in product(enumerate(LAYOUTS), enumerate(CACHES)):
         dtype, scales = INPUTS[(i + j) % 5], SCALE_KINDS[(i + j) % 4]
         model = Model((LAYERS[(3 * i + j) % 4],), norms_heads=j % 2 == 1)
-        kernels = list(WRITES)
-        kernels += ["gather"] * (j % 4 == i) + ["rotary_write"] * ((i + j) % 4 == 0)
-        kernels += ["decode", "decode_plain"] * (i < 2 or i == j)
+        computed = scales if cache and scales in ("page", "token") else None
+        kernels = ["write_page_scaled" if computed == "page" else "write"]
+        kernels += ["gather"] * (j % 4 == i) + ["rotary_write"] * (
+            (i + j) % 4 == 0 and not computed
+        )
+        is_tuned = i < 2 and dtype != torch.float32
+        kernels += ["decode" if is_tuned else "decode_plain"] * (i < 2 or i == j)
         kernels += ["compute_slots", "copy_pages"] * (i == j == 0)
         engine = Engine(model, dtype, cache or dtype, 16, layout, scales)
         name = f"{layout}-{dtype}-{cache or 'same'}-{scales}".replace("torch.", "")
@@ -61,7 +64,8 @@ def _entries():
     ):
         model = Model((LatentLayer(query_heads=heads),))
         engine = Engine(model, torch.bfloat16, cache, 64, "BN(2D)", "tensor")
-        kernels = ["write", "decode", "decode_wide", *["gather"] * (cache == "fp8_ds_mla")]
+        kernels = ["write", "decode_wide" if heads > 32 else "decode"]
+        kernels += ["gather"] * (cache == "fp8_ds_mla")
         entries[f"latent-{cache}".replace("torch.", "")] = (engine.calls, kernels, variant)
     return entries
 
@@ -73,7 +77,15 @@ FEW = ("BNHD-bfloat16-same-tensor", "BHN(2D)-bfloat16-float8_e4m3fn-page", "late
 
 @functools.cache
 def sources(name, target):
+    """Fails if the entry's calls do not launch a kernel that it names."""
     calls, kernels, variant = ENTRIES[name]
-    recorded = sources_of(calls, target)
-    found = ([source for source in recorded if source.name == kernel] for kernel in kernels)
-    return [variants[variant % len(variants)] for variants in found if variants]
+    recorded, chosen = sources_of(calls, target), []
+    for kernel in kernels:
+        if kernel == "decode_wide" and target.arch != "sm_90":
+            kernel = "decode"
+        variants = [source for source in recorded if source.name == kernel]
+        assert variants, f"{name} does not launch {kernel}"
+        chosen.append(variants[variant % len(variants)])
+    if "decode_plain" not in kernels and {"decode", "decode_wide"} & set(kernels):
+        assert "decode_plain" not in {source.name for source in recorded}, f"{name} falls back"
+    return chosen

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 from torch.utils.hipify import hipify_python
@@ -10,6 +11,7 @@ from jitkv.build import store, target, toolchain
 from jitkv.build.errors import BuildError
 from jitkv.build.render import TEMPLATES
 from jitkv.build.target import Target
+from jitkv.ops.attention import tiling
 from tests.build import binaries, matrix
 
 SHARED_KIB = {"gfx942": 64, "gfx950": 160}  # NVIDIA's compiler refuses more than its chips have
@@ -63,6 +65,12 @@ def check_wide_accesses(name, source, code):
         assert stores_wide == {True}, f"{source.name} has a store of under 16 bytes"
 
 
+def check_waits(kernel):
+    """Every kernel is launched while the one before it still runs."""
+    early = binaries.accesses_before_the_wait(kernel.instructions)
+    assert not early, f"{kernel.name} touches memory before it waits: {early[:3]}"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", matrix.ENTRIES)
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
@@ -75,17 +83,32 @@ def test_the_matrix(arch, name, tmp_path):
             assert kernel.spilled_bytes == 0, f"{source.name}: {kernel.name} spills"
             if chosen.platform == "hip":
                 assert kernel.shared_bytes <= SHARED_KIB[arch] * 1024
-            elif any("ACQBULK" in line for line in kernel.instructions):
-                assert not binaries.accesses_before_the_wait(kernel.instructions), kernel.name
             else:
-                assert source.name not in matrix.WRITES, "a write must wait before it reads"
+                check_waits(kernel)
         code = "\n".join(line for kernel in kernels for line in kernel.instructions)
         check_wide_accesses(name, source, code)
         if chosen.platform == "cuda" and source.name == "write":
             # A load that sinks behind the test of the slot costs half a microsecond.
             assert not re.search(r"LDG\S*128", code[code.rindex("PREEXIT") :])
+            assert not re.search("^PREEXIT", code, re.MULTILINE), "JITKV_PDL=0 must hold it back"
         if source.name in ("decode", "decode_wide"):
             assert re.search(MATRIX_INSTRUCTION[chosen.platform], code)
+
+
+@pytest.mark.slow
+def test_a_decode_kernel_without_its_wait_is_caught(tmp_path):
+    sources = matrix.sources(matrix.FEW[0], buildable("sm_90"))
+    (source,) = (one for one in sources if one.name == "decode")
+    faulty = replace(source, code=source.code.replace("wait_for_previous_kernel(results, p);", ""))
+    with pytest.raises(AssertionError, match="before it waits"):
+        for kernel in kernels_of(faulty, tmp_path):
+            check_waits(kernel)
+
+
+def test_an_entry_that_falls_back_to_the_plain_kernel_is_caught(monkeypatch):
+    monkeypatch.setattr(tiling, "_suits_tensor_cores", lambda problem: False)
+    with pytest.raises(AssertionError, match="does not launch decode"):
+        matrix.sources.__wrapped__(matrix.FEW[0], Target("cuda", "sm_90", 13))
 
 
 @pytest.mark.slow

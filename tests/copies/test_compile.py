@@ -46,27 +46,6 @@ def test_compiled_copies_stay_in_place_and_in_order(real_backend):
         assert_same_storages(got, expected)
 
 
-def assigned(pool):
-    copy = torch.empty_like(pool)
-    copy[:] = pool
-    return copy
-
-
-SNAPSHOTS = {
-    "clone": lambda p, pairs: jitkv.copy_pages(p.clone(), p, *pairs.T),
-    "clone of a view": lambda p, pairs: jitkv.copy_pages(p[:].clone()[:], p, *pairs.T),
-    "cloned target": lambda p, pairs: jitkv.copy_pages(p, p.clone(), *pairs.T),
-    "copy_": lambda p, pairs: ops.swap_blocks(torch.empty_like(p).copy_(p), p, pairs),
-    "assignment": lambda p, pairs: ops.swap_blocks(assigned(p), p, 32, pairs),
-}
-
-
-@pytest.mark.parametrize("step", SNAPSHOTS.values(), ids=SNAPSHOTS)
-def test_a_snapshot_that_the_compiler_would_drop_is_refused(step):
-    with pytest.raises(RuntimeError, match=r"src\S* and dst\S* may be copies of one tensor"):
-        torch.compile(step, fullgraph=True, backend="eager")(randn(8, 16), MAPPING)
-
-
 def test_pages_are_permuted_through_an_empty_buffer(real_backend):
     def step(pool, order, in_order):
         buffer = torch.empty_like(pool)

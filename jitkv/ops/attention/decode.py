@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...build.program import Int
+from ...build.program import Float, Int
 from ...formats import CACHE_DTYPES, TILED_ROWS, cache_dtype_name
 from ...layout import PACKED, LayoutError, parse
 from ..caches import resolve_caches
@@ -12,7 +12,7 @@ from ..call import Call
 from ..operand import Operand
 from ..registry import CACHE, TABLE, op
 from ..scales import Scale, resolve_scale
-from .launch import check_cache, check_query, launch_attention
+from .launch import OUT_MAY_BE_QUERY, check_cache, check_query, launch_attention
 from .problem import Cached, Problem
 
 _ARGUMENTS = (
@@ -126,7 +126,7 @@ def plan_decode(call: Call, *arguments: Any) -> None:
     plan_decode_into(call, None, None, *arguments)
 
 
-@op(f"decode_into(Tensor(a!) out, Tensor(b!)? lse, {_ARGUMENTS}) -> ()")
+@op(f"decode_into(Tensor(a!) out, Tensor(b!)? lse, {_ARGUMENTS}) -> ()", overlaps=OUT_MAY_BE_QUERY)
 def plan_decode_into(
     call: Call,
     out: Operand | None,
@@ -143,10 +143,10 @@ def plan_decode_into(
     page_offset: Int,
     key_scale: Operand | None,
     value_scale: Operand | None,
-    softmax_scale: float | None,
+    softmax_scale: Float | None,
     window: Int | None,
     sink_tokens: Int,
-    softcap: float | None,
+    softcap: Float | None,
     sinks: Operand | None,
     query_starts: Operand | None,
 ) -> None:

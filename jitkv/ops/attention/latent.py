@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...build.program import Int
+from ...build.program import Float, Int
 from ...formats import TILED_ROWS, cache_dtype_name
 from ...layout import Geometry
 from ..caches import resolve_caches
@@ -13,7 +13,7 @@ from ..call import Call
 from ..operand import Operand
 from ..registry import TABLE, op
 from ..scales import resolve_scale
-from .launch import check_cache, check_query, launch_attention
+from .launch import OUT_MAY_BE_QUERY, check_cache, check_query, launch_attention
 from .problem import Cached, Problem
 
 _ARGUMENTS = (
@@ -83,7 +83,10 @@ def plan_decode_mla(call: Call, *arguments: Any) -> None:
     plan_decode_mla_into(call, None, None, *arguments)
 
 
-@op(f"decode_mla_into(Tensor(a!) out, Tensor(b!)? lse, {_ARGUMENTS}) -> ()")
+@op(
+    f"decode_mla_into(Tensor(a!) out, Tensor(b!)? lse, {_ARGUMENTS}) -> ()",
+    overlaps=OUT_MAY_BE_QUERY,
+)
 def plan_decode_mla_into(
     call: Call,
     out: Operand | None,
@@ -92,7 +95,7 @@ def plan_decode_mla_into(
     cache: Operand,
     page_table: Operand,
     seq_lens: Operand,
-    softmax_scale: float,
+    softmax_scale: Float,
     latent_size: Int,
     layout: str,
     layer: Int,

@@ -11,13 +11,15 @@ from ...layout import Geometry
 from ..caches import MAX_HEADS
 from ..call import Call
 from ..operand import Operand
+from ..overlaps import Overlaps
 from ..views import cache_params, check_dtype, check_writable, rows_params
 from . import tiling
-from .overlap import check_no_overlap, is_in_place
 from .problem import Cached, Problem
 from .requests import MAX_COUNT, check_count, request_params
 
 MAX_HEAD_SIZE = 2048
+# Every kernel has finished with a row of the query before it stores that row's result.
+OUT_MAY_BE_QUERY = Overlaps(in_place=("out", "query"))
 # Kernels hold these, and their quotient, in fp32.
 _LARGEST_SCALE, _LARGEST_CAP = 2.0**64, 2.0**32
 
@@ -56,8 +58,6 @@ def launch_attention(
         _check_result(call, lse, shape[:2], torch.float32)
     if out is None:
         out = call.output(shape, query.dtype)
-    elif tokens != 0:
-        _check_overlaps(call, problem, out, lse)
     if tokens == 0:
         return
 
@@ -122,7 +122,7 @@ def _check_problem(call: Call, problem: Problem) -> None:
     if problem.query_starts is None and tokens != requests:
         expected = f"one token for each of {requests} requests, or query_starts"
         raise call.error(query.name, expected, f"{tokens} tokens")
-    if not abs(problem.softmax_scale) <= _LARGEST_SCALE:
+    if not -_LARGEST_SCALE <= problem.softmax_scale <= _LARGEST_SCALE:
         raise call.error("softmax_scale", "a number from -2^64 to 2^64", problem.softmax_scale)
     if problem.window is not None and problem.window < 1:
         raise call.error("window", "None or at least 1", problem.window)
@@ -144,15 +144,6 @@ def _check_result(call: Call, result: Operand, shape: tuple[Int, ...], dtype: to
     check_writable(call, result)
 
 
-def _check_overlaps(call: Call, problem: Problem, out: Operand, lse: Operand | None) -> None:
-    query = problem.query
-    inputs = problem.page_table, problem.seq_lens, problem.query_starts, problem.sinks
-    # Every kernel has finished with a row of the query before it stores that row's result.
-    check_no_overlap(call, out, None if is_in_place(out, query) else query, *inputs)
-    if lse is not None:
-        check_no_overlap(call, lse, out, query, *inputs)
-
-
 def _lse_params(call: Call, lse: Operand | None) -> Params:
     """With a null address if there is none: one binary serves both."""
     token_stride, head_stride = lse.strides if lse else (0, 0)
@@ -168,8 +159,8 @@ def _softmax_params(call: Call, problem: Problem) -> Params:
     """All at run time, so that a model's layers share one binary."""
     window, sinks = MAX_COUNT if problem.window is None else problem.window, problem.sinks
     return {
-        "softmax_scale": float(problem.softmax_scale),
-        "softcap": float(problem.softcap or 0),
+        "softmax_scale": problem.softmax_scale,
+        "softcap": problem.softcap or 0.0,
         "window": call.program.sym(window).min(MAX_COUNT),
         "sink_tokens": call.program.sym(problem.sink_tokens).min(MAX_COUNT),
         "sinks": {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...build.program import Int
+from ...build.program import Float, Int
 from ...layout import Geometry
 from ..operand import Operand
 from ..scales import Scale, ScaleKind
@@ -37,10 +37,10 @@ class Problem:
     query_starts: Operand | None
     page_scale: Int
     page_offset: Int
-    softmax_scale: float
+    softmax_scale: Float
     window: Int | None = None
     sink_tokens: Int = 0
-    softcap: float | None = None
+    softcap: Float | None = None
     sinks: Operand | None = None
 
     @property

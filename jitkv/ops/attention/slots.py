@@ -9,7 +9,6 @@ from ..call import Call
 from ..operand import Operand
 from ..registry import TABLE, op
 from ..views import check_writable, index_params
-from .overlap import check_no_overlap
 from .requests import request_params
 
 
@@ -65,11 +64,6 @@ def plan_compute_slots(
         if positions
         else {**listed, "address": Pointer(0)},
     }
-    for written in filter(None, (slots, positions)):
-        check_writable(call, written)
-    if rows == 0:
-        return
-    check_no_overlap(call, slots, page_table, starts, seq_lens)
-    if positions is not None:
-        check_no_overlap(call, positions, slots, page_table, starts, seq_lens)
-    call.launch("compute_slots", params)
+    check_writable(call, slots, positions)
+    if rows != 0:
+        call.launch("compute_slots", params)

@@ -8,13 +8,19 @@ import torch
 from ...build.program import Int
 from ..call import Call
 from ..operand import Operand
+from ..overlaps import Overlaps
 from ..registry import op
 from .devices import run_on_gpu_of
 from .pages import launch_page_copy
 from .pools import plain_pools
 
+_SWAP = Overlaps(staged=("block_mapping",), pools=("src", "dst"))
 
-@op("swap_blocks(Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()")
+
+@op(
+    "swap_blocks(Tensor src, Tensor(a!) dst, int block_size_in_bytes, Tensor block_mapping) -> ()",
+    overlaps=_SWAP,
+)
 def plan_swap_blocks(
     call: Call, src: Operand, dst: Operand, block_bytes: Int, block_mapping: Operand
 ) -> None:
@@ -29,13 +35,16 @@ def plan_swap_blocks(
     launch_page_copy(call, [plain_pools(call, src, dst)], *_columns(call, block_mapping))
 
 
-@op("swap_blocks.aiter(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()")
+@op("swap_blocks.aiter(Tensor src, Tensor(a!) dst, Tensor block_mapping) -> ()", overlaps=_SWAP)
 def plan_swap_blocks_aiter(call: Call, src: Operand, dst: Operand, block_mapping: Operand) -> None:
     run_on_gpu_of(call, src, dst, block_mapping)
     launch_page_copy(call, [plain_pools(call, src, dst)], *_columns(call, block_mapping))
 
 
-@op("copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()")
+@op(
+    "copy_blocks(Tensor(a!)[] key_caches, Tensor(b!)[] value_caches, Tensor block_mapping) -> ()",
+    overlaps=Overlaps(staged=("block_mapping",), pools=("key_caches", "value_caches")),
+)
 def plan_copy_blocks(
     call: Call, key_caches: list[Operand], value_caches: list[Operand], block_mapping: Operand
 ) -> None:

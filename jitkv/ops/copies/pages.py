@@ -9,6 +9,7 @@ import torch
 from ...build.program import Int
 from ..call import Call
 from ..operand import Operand
+from ..overlaps import Overlaps
 from ..registry import op
 from ..views import ACCESS_BYTES, check_writable, widest_access
 from .devices import common_params, is_on_host, list_params, run_on_gpu_of
@@ -50,7 +51,8 @@ def copy_pages(
 
 @op(
     "copy_pages(Tensor[] src, Tensor(a!)[] dst, Tensor src_pages, Tensor dst_pages, "
-    "str[]? src_layouts=None, str[]? dst_layouts=None, int max_blocks=0) -> ()"
+    "str[]? src_layouts=None, str[]? dst_layouts=None, int max_blocks=0) -> ()",
+    overlaps=Overlaps(staged=("src_pages", "dst_pages"), pools=("src", "dst")),
 )
 def plan_copy_pages(
     call: Call,

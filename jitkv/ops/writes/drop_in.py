@@ -7,6 +7,7 @@ import torch
 from ...formats import TILED_ROWS, dtype_name
 from ..call import Call
 from ..operand import Operand
+from ..overlaps import Overlaps
 from ..registry import op
 from .quantized import plan_write_quantized
 from .write import plan_write
@@ -19,6 +20,7 @@ _COMPUTED_SCALES = (
     "Tensor(c!) k_dequant_scales, Tensor(d!) v_dequant_scales, Tensor slot_mapping, "
     "bool asm_layout=False"
 )
+_STAGES_TOKENS = Overlaps(staged=("slot_mapping", "key", "value"))
 _UNSCALED = ("auto", "float16", "bfloat16")
 _FP8_NAMES: dict[torch.dtype, tuple[str, ...]] = {
     torch.uint8: ("fp8", "fp8_e4m3", "fp8_e5m2"),
@@ -30,7 +32,8 @@ _FP8_NAMES: dict[torch.dtype, tuple[str, ...]] = {
 
 @op(
     f"reshape_and_cache({_TENSORS}, {_GIVEN_SCALES}, "
-    "bool asm_layout=False, bool interleaved_v=False) -> ()"
+    "bool asm_layout=False, bool interleaved_v=False) -> ()",
+    overlaps=_STAGES_TOKENS,
 )
 def plan_reshape_and_cache(
     call: Call,
@@ -51,7 +54,7 @@ def plan_reshape_and_cache(
     plan_write(call, key, value, key_cache, value_cache, slots, layout, 0, held, *scales)
 
 
-@op(f"reshape_and_cache_flash({_TENSORS}, {_GIVEN_SCALES}) -> ()")
+@op(f"reshape_and_cache_flash({_TENSORS}, {_GIVEN_SCALES}) -> ()", overlaps=_STAGES_TOKENS)
 def plan_reshape_and_cache_flash(
     call: Call,
     key: Operand,
@@ -70,7 +73,8 @@ def plan_reshape_and_cache_flash(
 
 @op(
     "reshape_paged_cache(Tensor slot_ids, Tensor keys, Tensor values, Tensor(a!) key_cache, "
-    "Tensor(b!) value_cache) -> ()"
+    "Tensor(b!) value_cache) -> ()",
+    overlaps=Overlaps(staged=("slot_ids", "keys", "values")),
 )
 def plan_reshape_paged_cache(
     call: Call,
@@ -85,7 +89,8 @@ def plan_reshape_paged_cache(
 
 @op(
     "concat_and_cache_mla(Tensor kv_c, Tensor k_pe, Tensor(a!) kv_cache, Tensor slot_mapping, "
-    "str kv_cache_dtype, Tensor? scale=None, bool skip_scale=False) -> ()"
+    "str kv_cache_dtype, Tensor? scale=None, bool skip_scale=False) -> ()",
+    overlaps=Overlaps(staged=("slot_mapping", "kv_c", "k_pe")),
 )
 def plan_concat_and_cache_mla(
     call: Call,
@@ -104,7 +109,10 @@ def plan_concat_and_cache_mla(
     plan_write(call, latent, rotary, cache, None, slots, "BN(2D)", 0, held, scale, rotary_scale)
 
 
-@op(f"reshape_and_cache_with_pertoken_quant({_TENSORS}, {_COMPUTED_SCALES}) -> ()")
+@op(
+    f"reshape_and_cache_with_pertoken_quant({_TENSORS}, {_COMPUTED_SCALES}) -> ()",
+    overlaps=_STAGES_TOKENS,
+)
 def plan_pertoken_quant(
     call: Call,
     key: Operand,
@@ -136,7 +144,10 @@ def plan_pertoken_quant(
     )  # fmt: skip
 
 
-@op(f"reshape_and_cache_with_block_quant({_TENSORS}, {_COMPUTED_SCALES}) -> ()")
+@op(
+    f"reshape_and_cache_with_block_quant({_TENSORS}, {_COMPUTED_SCALES}) -> ()",
+    overlaps=_STAGES_TOKENS,
+)
 def plan_block_quant(
     call: Call,
     key: Operand,

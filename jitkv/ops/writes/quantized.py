@@ -5,16 +5,16 @@ from dataclasses import replace
 import torch
 
 from ...build.params import Params
-from ...build.program import Int
+from ...build.program import Float, Int
 from ...formats import cache_dtype_name
 from ..call import Call
 from ..operand import Operand
 from ..registry import CACHE, op
 from ..scales import ScaleKind
 from ..sides import MAX_HEAD_IN_REGISTERS, Scaling, Side, both_params, resolve_sides, token_lanes
-from ..views import check_apart
-from .slots import check_targets, slot_params, written_slots
-from .write import launch_write
+from ..views import check_writable
+from .slots import slot_params, written_slots
+from .write import STAGES_TOKENS, launch_write
 
 _SCALINGS = {ScaleKind.TOKEN: Scaling.PER_TOKEN, ScaleKind.PAGE: Scaling.PER_PAGE}
 _LARGEST_SCALE_MAX = 1 << 20
@@ -52,7 +52,8 @@ def write_quantized(
 @op(
     "write_quantized(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, "
     f"Tensor(c!) key_scale, Tensor(d!)? value_scale, Tensor slots, {CACHE}, "
-    "float? scale_max=None, int pad_slot=-1) -> ()"
+    "float? scale_max=None, int pad_slot=-1) -> ()",
+    overlaps=STAGES_TOKENS,
 )
 def plan_write_quantized(
     call: Call,
@@ -66,7 +67,7 @@ def plan_write_quantized(
     layout: str,
     layer: Int = 0,
     cache_dtype: str | None = None,
-    scale_max: float | None = None,
+    scale_max: Float | None = None,
     pad_slot: Int = -1,
     batch: tuple[Int, Int, Int] | None = None,
 ) -> None:
@@ -77,12 +78,10 @@ def plan_write_quantized(
     sides = resolve_sides(
         call, key, value, key_cache, value_cache, layout, layer, cache_dtype, key_scale, value_scale
     )
-    check_targets(call, sides, key_cache, value_cache, key_scale, value_scale)
+    check_writable(call, key_cache, value_cache, key_scale, value_scale)
     listed = slot_params(call, slots, pad_slot, sides)
     scales = zip(sides, (key_scale, value_scale), ("key_scale", "value_scale"), strict=False)
     sides = [_computing(call, side, scale, name, scale_max) for side, scale, name in scales]
-    if len(sides) == 2 and sides[0].cache.pages:
-        check_apart(call, "value_scale", sides[0].scale.address, sides[1].scale.address)
     if batch is not None:
         sides = [
             replace(side, scaling=Scaling.PER_PAGE, batch_gap=gap)
@@ -99,7 +98,7 @@ def plan_write_quantized(
 
 
 def _computing(
-    call: Call, side: Side, scale: Operand | None, name: str, scale_max: float | None
+    call: Call, side: Side, scale: Operand | None, name: str, scale_max: Float | None
 ) -> Side:
     cache = side.cache
     if scale is None or side.scale.kind not in _SCALINGS:

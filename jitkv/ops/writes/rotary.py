@@ -5,15 +5,16 @@ import math
 import torch
 
 from ...build.params import Params
-from ...build.program import Int
+from ...build.program import Float, Int
 from ...formats import FLOAT_DTYPES, TILED_ROWS, cache_dtype_name
 from ..caches import MAX_HEADS
 from ..call import Call
 from ..operand import Operand
+from ..overlaps import Overlaps
 from ..registry import CACHE, op
 from ..sides import MAX_HEAD_IN_REGISTERS, Side, both_params, resolve_sides
-from ..views import as_rows, check_dtype, index_params, rows_params
-from .slots import check_enough_rows, check_targets, slot_params
+from ..views import as_rows, check_dtype, check_writable, index_params, rows_params
+from .slots import check_enough_rows, slot_params
 
 
 def rotary_write(
@@ -56,7 +57,8 @@ def rotary_write(
     f"Tensor(c!)? value_cache, Tensor slots, Tensor positions, Tensor cos_sin, {CACHE}, "
     "Tensor? key_scale=None, Tensor? value_scale=None, int pad_slot=-1, bool neox=True, "
     "Tensor? query_norm=None, Tensor? key_norm=None, float eps=1e-06, "
-    "Tensor(d!)? key_out=None) -> ()"
+    "Tensor(d!)? key_out=None) -> ()",
+    overlaps=Overlaps(staged=("slots", "positions", "key", "value"), in_place=("key_out", "key")),
 )
 def plan_rotary_write(
     call: Call,
@@ -77,7 +79,7 @@ def plan_rotary_write(
     neox: bool,
     query_norm: Operand | None,
     key_norm: Operand | None,
-    eps: float,
+    eps: Float,
     key_out: Operand | None,
 ) -> None:
     call.run_on_device_of(
@@ -88,12 +90,12 @@ def plan_rotary_write(
         raise call.error(
             "cache_dtype", "a plain format (`write` takes this one)", repr(cache_dtype)
         )
-    if not 0 <= eps < math.inf:
+    if not 0 <= eps <= torch.finfo(torch.float32).max:
         raise call.error("eps", "a finite number, 0 or more", eps)
     sides = resolve_sides(
         call, key, value, key_cache, value_cache, layout, layer, cache_dtype, key_scale, value_scale
     )
-    check_targets(call, sides, key_cache, value_cache, query, key_out)
+    check_writable(call, key_cache, value_cache, query, key_out)
     listed = slot_params(call, slots, pad_slot, sides)
     heads, width = sides[0].cache.heads, sides[0].cache.width
     query = as_rows(call, query, _query_heads(call, query), width)

@@ -7,15 +7,7 @@ from ...build.program import Int
 from ..call import Call
 from ..operand import Operand
 from ..sides import Side
-from ..views import check_apart, check_writable, index_params
-
-
-def check_targets(call: Call, sides: list[Side], *written: Operand | None) -> None:
-    for operand in filter(None, written):
-        check_writable(call, operand)
-    key, value = sides[0], sides[-1]
-    if value is not key and key.cache.pages:
-        check_apart(call, "value_cache", key.cache.address, value.cache.address)
+from ..views import index_params
 
 
 def slot_params(call: Call, slots: Operand, pad_slot: Int, sides: list[Side]) -> Params:

@@ -2,16 +2,19 @@
 
 import torch
 
+from ...build import settings
 from ...build.params import Params
 from ...build.program import Int
 from ...formats import cache_dtype_name
 from ..call import Call
 from ..operand import Operand
+from ..overlaps import Overlaps
 from ..registry import CACHE, op
 from ..sides import Scaling, Side, both_params, resolve_sides, token_lanes
-from ..views import widest_access
-from .slots import check_targets, slot_params
+from ..views import check_writable, widest_access
+from .slots import slot_params
 
+STAGES_TOKENS = Overlaps(staged=("slots", "key", "value"))
 _BLOCK_THREADS = 256
 _TILE_WIDTH = 128
 
@@ -44,7 +47,8 @@ def write(
 
 @op(
     "write(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, Tensor slots, "
-    f"{CACHE}, Tensor? key_scale=None, Tensor? value_scale=None, int pad_slot=-1) -> ()"
+    f"{CACHE}, Tensor? key_scale=None, Tensor? value_scale=None, int pad_slot=-1) -> ()",
+    overlaps=STAGES_TOKENS,
 )
 def plan_write(
     call: Call,
@@ -64,7 +68,7 @@ def plan_write(
     sides = resolve_sides(
         call, key, value, key_cache, value_cache, layout, layer, cache_dtype, key_scale, value_scale
     )
-    check_targets(call, sides, key_cache, value_cache)
+    check_writable(call, key_cache, value_cache)
     launch_write(call, sides, slot_params(call, slots, pad_slot, sides))
 
 
@@ -74,6 +78,7 @@ def launch_write(call: Call, sides: list[Side], slots: Params) -> None:
     params = {**slots, "heads": call.specialise(sides[0].cache.heads)}
     if call.target.is_gpu:
         params |= _thread_params(call, sides)
+        params["releases_early"] = call.at_run_time(settings.dependent_launch())
     else:
         params |= both_params([side.params(call, 1) for side in sides])
     call.launch("write", params)

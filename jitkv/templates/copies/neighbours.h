@@ -43,24 +43,35 @@ Status visit_pools_in_phase(Pool* begin, Pool* end, Visit visit) {
   return Status::kOk;
 }
 
+// All pools of a call, by the address of their lowest page in `ranges`.
+struct Pools {
+  Scratch<Pool> all;
+  Pool *begin, *end;
+
+  Pools(Groups groups, const PageRange* ranges) {
+    int64_t count = 0;
+    for (Group* group = groups.first; group != groups.end; group = group->next()) {
+      count += 2 * group->pair_count;
+    }
+    all.allocate(count);
+    begin = end = all;
+    for (Group* group = groups.first; group != groups.end; group = group->next()) {
+      for (Pair* pair = group->pairs(); pair != group->pairs() + group->pair_count; ++pair) {
+        for (Side side : {kSrc, kDst}) {
+          *end++ = {group, pair, side, uintptr_t(pair->page(side, ranges[side].first)),
+                    uintptr_t(pair->page(side, ranges[side].last)), 0};
+        }
+      }
+    }
+    std::sort(begin, end, [](const Pool& a, const Pool& b) { return a.first < b.first; });
+  }
+};
+
 // Calls visit(other, target) for each two such pools of which at least one is a target.
 template <class Visit>
 Status for_each_neighbour(Groups groups, const PageRange* ranges, Visit visit) {
-  int64_t count = 0;
-  for (Group* group = groups.first; group != groups.end; group = group->next()) {
-    count += 2 * group->pair_count;
-  }
-  Scratch<Pool> pools(count);
-  Pool *begin = pools, *end = pools;
-  for (Group* group = groups.first; group != groups.end; group = group->next()) {
-    for (Pair* pair = group->pairs(); pair != group->pairs() + group->pair_count; ++pair) {
-      for (Side side : {kSrc, kDst}) {
-        *end++ = {group, pair, side, uintptr_t(pair->page(side, ranges[side].first)),
-                  uintptr_t(pair->page(side, ranges[side].last)), 0};
-      }
-    }
-  }
-  std::sort(begin, end, [](const Pool& a, const Pool& b) { return a.first < b.first; });
+  const Pools pools(groups, ranges);
+  Pool *begin = pools.begin, *const end = pools.end;
   for (Pool* next = begin; begin != end; begin = next) {
     for (uintptr_t last = begin->last; next != end && next->first <= last; ++next) {
       last = greater(last, next->last);

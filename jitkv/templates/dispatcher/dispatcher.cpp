@@ -17,6 +17,8 @@ using Plans = std::vector<std::shared_ptr<const Plan>>;
 
 // Where the planner running on this thread leaves its plan.
 thread_local std::shared_ptr<Plan>* awaited_plan = nullptr;
+// Why Python is being called, if not for a plan.
+thread_local std::optional<Overlap> found_overlap;
 
 std::vector<size_t> written_arguments(const c10::FunctionSchema& schema) {
   std::vector<size_t> indices;
@@ -39,7 +41,8 @@ void note_change(const c10::IValue& argument) {
 
 class Op {
  public:
-  explicit Op(std::string name) : name_(name), id_(fault_log.add_op(name)) {}
+  Op(std::string name, std::vector<OverlapRule> rules)
+      : name_(name), id_(fault_log.add_op(name)), overlap_rules_(std::move(rules)) {}
 
   void call(const c10::OperatorHandle& handle, torch::jit::Stack& stack) {
     const size_t count = handle.schema().arguments().size();
@@ -65,12 +68,20 @@ class Op {
       fresh = ask_planner(handle, arguments);
       fresh->signature.assign(signature.begin(), signature.end());
       fresh->written = written_arguments(handle.schema());
+      fresh->overlaps = OverlapCheck(overlap_rules_, arguments);
       TORCH_CHECK_VALUE(fresh->evaluate(arguments, registers, output), "jitkv.", name_,
                         ": a size, stride or integer argument overflows 64 bits");
       if (!fresh->debug) remember(fresh);
       plan = fresh.get();
     }
-    run(*plan, arguments, registers);
+    if (const auto overlap = plan->overlaps.find(arguments)) {
+      // Python refuses the call, or makes it again with a copy of the input.
+      found_overlap = overlap;
+      torch::jit::Stack copy(arguments.begin(), arguments.end());
+      handle.callBoxedForDispatchKey(kPlannerKey, copy);
+    } else {
+      run(*plan, arguments, registers);
+    }
     for (size_t index : plan->written) note_change(arguments[index]);
     torch::jit::drop(stack, count);
     if (output.defined()) stack.emplace_back(std::move(output));
@@ -136,6 +147,7 @@ class Op {
 
   const std::string name_;
   const int32_t id_;
+  const std::vector<OverlapRule> overlap_rules_;
   std::mutex mutex_;
   std::shared_ptr<const Plans> plans_ = std::make_shared<Plans>();
 };
@@ -154,9 +166,9 @@ std::vector<Op*>& ops = *new std::vector<Op*>;
 
 }  // namespace
 
-JITKV_EXPORT void jitkv_install(const char* name) {
+JITKV_EXPORT void jitkv_install(const char* name, const OverlapRule* rules, int count) {
   std::lock_guard lock(ops_mutex);
-  ops.push_back(new Op(name));
+  ops.push_back(new Op(name, {rules, rules + count}));
   for (c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     auto* library = new torch::Library(torch::Library::IMPL, "jitkv", key, "jitkv", 0);
     library->impl(name, torch::CppFunction::makeFromBoxedFunctor(
@@ -165,6 +177,12 @@ JITKV_EXPORT void jitkv_install(const char* name) {
 }
 
 JITKV_EXPORT int jitkv_is_waiting() { return awaited_plan != nullptr; }
+
+JITKV_EXPORT int jitkv_take_overlap(Overlap* overlap) {
+  if (!found_overlap) return false;
+  *overlap = *std::exchange(found_overlap, std::nullopt);
+  return true;
+}
 
 JITKV_EXPORT void jitkv_submit(const int64_t* words) {
   *awaited_plan = std::make_shared<Plan>(words);

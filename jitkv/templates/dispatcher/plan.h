@@ -1,25 +1,21 @@
 // A plan: a planner's recorded guards and arithmetic (build/program.py), and the kernels to run.
 #pragma once
-#include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/SmallVector.h>
-
-#include <vector>
+#include <c10/util/bit_cast.h>
 
 #include "common/context.h"
+#include "dispatcher/overlaps.h"
 
 namespace jitkv {
 
-using Arguments = c10::ArrayRef<c10::IValue>;
 using Words = c10::SmallVector<int64_t, 256>;
 
 enum Opcode : int64_t {
   kConstant,
-  kInteger, kAddress, kSize, kStride,
+  kInteger, kFloat, kAddress, kSize, kStride,
   kAdd, kSubtract, kMultiply, kDivide, kModulo, kAnd, kOr, kMin, kMax,
-  kEqual, kLess,
+  kEqual, kLess, kFloatAtMost,
   kOutputSize, kOutput,
 };
 
@@ -50,9 +46,7 @@ inline void append_signature(const c10::IValue& value, Words& words) {
   } else if (value.isBool()) {
     words.push_back(3 | int64_t(value.toBool()) << 8);
   } else if (value.isDouble()) {
-    const double number = value.toDouble();
-    words.append({4, 0});
-    memcpy(&words.back(), &number, sizeof number);
+    words.push_back(4);
   } else if (value.isString()) {
     const std::string& text = value.toStringRef();
     words.push_back(5 | int64_t(text.size()) << 8);
@@ -79,6 +73,7 @@ struct Plan {
   bool debug, dependent_launch;
   std::vector<Launch> launches;
   std::vector<size_t> written;  // the arguments that the op changes
+  OverlapCheck overlaps;
 
   // The words are those of submit() in build/dispatcher.py.
   explicit Plan(const int64_t* words) {
@@ -110,6 +105,7 @@ struct Plan {
       switch (opcode) {
         case kConstant: x = a; break;
         case kInteger: x = argument().toInt(); break;
+        case kFloat: x = c10::bit_cast<int64_t>(argument().toDouble()); break;
         case kAddress: x = reinterpret_cast<int64_t>(argument().toTensor().const_data_ptr()); break;
         case kSize: x = argument().toTensor().sizes()[c]; break;
         case kStride: x = argument().toTensor().strides()[c]; break;
@@ -129,6 +125,9 @@ struct Plan {
         case kMax: x = std::max(r[a], r[b]); break;
         case kEqual: if ((r[a] == r[b]) != bool(c)) return false; break;
         case kLess: if ((r[a] < r[b]) != bool(c)) return false; break;
+        case kFloatAtMost:
+          if ((c10::bit_cast<double>(r[a]) <= c10::bit_cast<double>(r[b])) != bool(c)) return false;
+          break;
         case kOutputSize: output_shape.push_back(r[a]); break;
         case kOutput:
           output = at::empty(output_shape, at::TensorOptions(device).dtype(kOutputDtypes[a]));

@@ -1,5 +1,6 @@
 // copy_pages, with every pool and list on the host.
 #include "copies/page_checks.h"
+#include "copies/pool_checks.h"
 
 namespace jitkv {
 
@@ -9,6 +10,7 @@ inline Status run(const Params& p, Context& context) {
   const List given[] = {list_of(p.src_pages), list_of(p.dst_pages)};
   const int64_t pool_pages[] = {p.src_pool_pages, p.dst_pool_pages};
   const Groups groups = groups_of(context);
+  JITKV_TRY(check_pages_coincide(context, groups, pool_pages));
   const CheckedPages pages(given, p.count, pool_pages, /*own_lists=*/true);
   if (pages.outside >= 0) return context.fail(Fault::kPage, pages.outside);
   JITKV_TRY(pages.check_independent(context, groups));

@@ -1,5 +1,6 @@
 // copy_pages, with a pool or a list on a GPU.
 #include "copies/page_checks.h"
+#include "copies/pool_checks.h"
 #include "copies/staging.gpu.h"
 
 namespace jitkv {
@@ -37,6 +38,7 @@ inline Status run(const Params& p, Context& context) {
   PageLists pages{{list_of(p.src_pages), list_of(p.dst_pages)}, p.count,
                   {p.src_pool_pages, p.dst_pool_pages}};
   const Groups groups = groups_of(context);
+  JITKV_TRY(check_pages_coincide(context, groups, pages.pool_pages));
 
   // 1. Find the pageable pools. Whether memory is pinned can change between calls.
   Scratch<bool> staged(p.groups);

@@ -124,7 +124,7 @@ JITKV_DEVICE void write_token(const Params& p, FaultSink sink, RowThread me, uin
   const int64_t slot = load_index(p.slots, token);
   key.load(p, p.key, me, token);
   value.load(p, p.value, me, token);
-  release_next_kernel();  // again, only because no load sinks past it to behind the slot's test
+  if (p.releases_early) release_next_kernel();  // again, only because no load sinks past it to behind the slot's test
 
   // 2. Scales.
   key.prepare_scale(p, p.key, me, slot);
@@ -154,7 +154,7 @@ JITKV_DEVICE void await_inputs(const Params& p, RowThread me, uint32_t token) {
   // load_index also needs the slot's end.
   wait_for_previous_kernel(uintptr_t(inputs[0] + p.slots.bytes) | uintptr_t(inputs[0]) |
                            uintptr_t(inputs[1]) | uintptr_t(inputs[2]));
-  release_next_kernel();
+  if (p.releases_early) release_next_kernel();
 }
 
 JITKV_KERNEL(kBlockThreads) void write_kernel(Params p, FaultSink sink) {
