@@ -5,7 +5,10 @@ import importlib
 import importlib.util
 import logging
 import os
-import threading
+import re
+import signal
+import subprocess
+import sysconfig
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import toolchain
+from . import forks, toolchain
 from .flags import flags_for
 from .render import Source
 from .target import Target
@@ -23,7 +26,7 @@ _TORCH_LIBRARIES = (
     *("c10", "c10_cuda", "c10_hip"),
     *("torch", "torch_cpu", "torch_cuda", "torch_hip", "torch_python"),
 )
-_importing = threading.Lock()
+_STATUS = "jitkv: exit status"
 _building = contextvars.ContextVar("building", default=False)
 
 
@@ -41,7 +44,8 @@ def compile_source(source: Source, folder: Path) -> Path:
 
 
 def _compile(source: Source, folder: Path) -> Path:
-    extension = _extension_for(source.target)
+    with forks.postponed:  # also, two threads in one circular import can see its modules half made
+        extension = _extension_for(source.target)
     path = folder / f"{source.name}.{source.suffix}"
     path.write_text(source.render(), encoding="utf-8")
     flags = flags_for(source)
@@ -50,11 +54,9 @@ def _compile(source: Source, folder: Path) -> Path:
         for library in _TORCH_LIBRARIES:
             (folder / f"lib{library}.so").touch()
         link.append("-L.")
-    if source.target.platform == "cuda":
-        # NVIDIA's wheels leave out the name that the linker looks for.
-        runtime = Path(extension.CUDA_HOME, f"lib/libcudart.so.{source.target.runtime_major}")
-        if runtime.exists():
-            (folder / "libcudart.so").symlink_to(runtime)
+    if source.target.is_gpu:
+        for link_name, library_path in toolchain.runtime_links(source.target).items():
+            (folder / link_name).symlink_to(library_path)
     # load() remembers names: it would skip the retry of a failed build, and rename a second build.
     name = f"jitkv_{source.name}_{uuid.uuid4().hex}"
     try:
@@ -67,11 +69,36 @@ def _compile(source: Source, folder: Path) -> Path:
             build_directory=str(folder),
             is_python_module=False,
         )
-    except UnicodeDecodeError as error:  # load() takes the compiler's words for UTF-8
-        raise CompilerFailed(error.object.decode(errors="replace")) from error
     except Exception as error:
-        raise CompilerFailed(str(error)) from error
+        # load() wraps a tool's failure, or trips over words that are not UTF-8.
+        causes = (error, error.__context__)
+        failed = next(
+            (one for one in causes if isinstance(one, subprocess.CalledProcessError)), None
+        )
+        raise CompilerFailed(_describe(failed) if failed else str(error)) from error
     return folder / f"{name}.so"
+
+
+def _run_ninja(command: list[str], cwd: str, **options: Any) -> object:
+    """Makes each step print its status if it fails: ninja drops it before version 1.13."""
+    rules = Path(cwd, "build.ninja")
+    report = f' || {{ echo "{_STATUS} $$?"; exit 1; }}'.encode()
+    rules.write_bytes(re.sub(rb"(?m)^ +command = .*", rb"\g<0>" + report, rules.read_bytes()))
+    return forks.run(command, cwd=cwd, **options)
+
+
+def _describe(failure: subprocess.CalledProcessError) -> str:
+    """How the tool ended, then its words."""
+    words = (failure.output or b"").decode(errors="replace")
+    if reported := re.search(rf"{_STATUS} (\d+)\n", words):
+        tool, status, words = "The compiler", int(reported[1]), words.replace(reported[0], "")
+    else:
+        tool, status = failure.cmd[0], failure.returncode
+    number = -status if status < 0 else status - 128  # a shell or a wrapper adds 128 to a signal
+    if number not in signal.valid_signals():
+        return f"{tool} ended with status {status}.\n{words}"
+    hint = " If memory ran out, lower MAX_JOBS." if number == signal.SIGKILL else ""
+    return f"{tool} was killed by signal {number} (status {128 + number}).{hint}\n{words}"
 
 
 def _extension_for(target: Target) -> Any:
@@ -84,9 +111,17 @@ def _extension_for(target: Target) -> Any:
     assert spec and spec.loader
     private: Any = importlib.util.module_from_spec(spec)
     logging.getLogger(spec.name).addFilter(_is_of_interest)
-    with _importing:  # two threads in one circular import can see its modules half made
-        spec.loader.exec_module(private)
-    private.torch = _TorchFor(target)
+    spec.loader.exec_module(private)
+    sysconfig.get_config_vars()  # an import that load() would make later, open to a fork
+    variables = toolchain.environment(target)
+    versions = {"cuda": None, "hip": None, target.platform: f"{target.runtime_major}.0"}
+    private.os = _Overlay(os, environ=variables, getenv=variables.get)
+    private.subprocess = _Overlay(subprocess, run=_run_ninja, check_output=forks.check_output)
+    private.torch = _Overlay(
+        torch,
+        version=_Overlay(torch.version, **versions),
+        ops=SimpleNamespace(load_library=lambda path: None),
+    )
     private.IS_HIP_EXTENSION = is_hip = target.platform == "hip"
     if not target.is_gpu:
         return private
@@ -110,13 +145,11 @@ def _hipify_print(*args: Any, **kwargs: Any) -> None:
         print(*args, **kwargs)
 
 
-class _TorchFor:
-    """torch as cpp_extension should see it: built for the target, and opening no library."""
+class _Overlay:
+    """A module with some of its names replaced."""
 
-    def __init__(self, target: Target) -> None:
-        versions = {"cuda": None, "hip": None, target.platform: f"{target.runtime_major}.0"}
-        self.version = SimpleNamespace(**(vars(torch.version) | versions))
-        self.ops = SimpleNamespace(load_library=lambda path: None)
+    def __init__(self, module: object, **replaced: object) -> None:
+        vars(self).update(replaced, _module=module)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
+        return getattr(self._module, name)

@@ -1,9 +1,37 @@
-"""The environment variables, read when they are needed so that import touches nothing."""
+"""The environment variables, read when they are needed so that import touches nothing.
+
+One that is empty or blank counts as unset, and a bad value raises a ValueError that names it.
+"""
 
 import os
 from pathlib import Path
 
+from . import forks
 from .errors import BuildError
+
+
+def is_set(name: str) -> bool:
+    return bool(os.environ.get(name, "").strip())
+
+
+def path(name: str) -> Path | None:
+    return _expanded(name, os.environ[name]) if is_set(name) else None
+
+
+def program(name: str) -> str | None:
+    """A name to look for on PATH, or an absolute path: a build runs in a folder of its own."""
+    if not is_set(name):
+        return None
+    text = os.environ[name].strip()
+    return str(_expanded(name, text)) if os.sep in text else text
+
+
+def _expanded(name: str, text: str) -> Path:
+    try:
+        return Path(text).expanduser().absolute()
+    except RuntimeError:
+        home = text.partition(os.sep)[0]
+        raise ValueError(f"{name} holds {text!r}, but {home} is no user's home folder") from None
 
 
 def _flag(name: str, default: bool) -> bool:
@@ -18,19 +46,20 @@ def _flag(name: str, default: bool) -> bool:
 
 
 def cache_dir() -> Path:
-    if chosen := os.environ.get("JITKV_CACHE_DIR"):
-        return Path(chosen).expanduser().absolute()
-    import platformdirs
+    if chosen := path("JITKV_CACHE_DIR"):
+        return chosen
+    with forks.postponed:
+        import platformdirs
 
     try:
-        return platformdirs.user_cache_path("jitkv")
+        return platformdirs.user_cache_path("jitkv").absolute()
     except RuntimeError as error:
         raise BuildError(f"jitkv has no cache folder ({error}): set JITKV_CACHE_DIR") from None
 
 
 def prebuilt_dirs() -> list[Path]:
     listed = os.environ.get("JITKV_PREBUILT_DIRS", "").split(os.pathsep)
-    return [Path(entry).expanduser().absolute() for entry in listed if entry]
+    return [_expanded("JITKV_PREBUILT_DIRS", entry) for entry in listed if entry.strip()]
 
 
 def searched_dirs() -> list[Path]:

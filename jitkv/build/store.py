@@ -6,15 +6,17 @@ import fcntl
 import logging
 import os
 import re
+import shutil
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import torch
 
-from . import entry, settings, trust
+from . import entry, forks, settings, trust
 from .errors import BuildError
 from .render import Source
 
@@ -58,8 +60,6 @@ def ensure_all(sources: Sequence[Source]) -> None:
 
 def build_all(sources: Sequence[Source], progress: bool = False) -> list[Path]:
     """The libraries' paths. A request to build is obeyed under JITKV_DISABLE_JIT too."""
-    from concurrent.futures import ThreadPoolExecutor, as_completed
-
     paths = {source: _find(source) for source in sources}
     missing = [source for source, path in paths.items() if path is None]
     pool = ThreadPoolExecutor(settings.max_jobs())
@@ -79,7 +79,8 @@ def _progress_bar(total: int, wanted: bool) -> Iterator[Callable[[], object]]:
     if not (wanted and total):
         yield lambda: None
         return
-    from tqdm.contrib.logging import tqdm_logging_redirect
+    with forks.postponed:
+        from tqdm.contrib.logging import tqdm_logging_redirect
 
     with tqdm_logging_redirect(total=total, desc="jitkv", unit="build", loggers=[_log]) as bar:
         yield bar.update
@@ -125,9 +126,10 @@ def _describe_miss(root: Path, name: str) -> str:
 def _obtain(source: Source) -> Path:
     # First, so that other builders wait here: as setuptools loads it reorders `sys.meta_path`, and
     # an import in another thread can then miss its module.
-    import setuptools  # noqa: F401
+    with forks.postponed:
+        import setuptools  # noqa: F401
 
-    from . import toolchain
+        from . import compile, toolchain  # noqa: F401
 
     toolchain.require(source.target)
     path = entry.entry_path(settings.cache_dir(), entry.entry_name(source))
@@ -148,7 +150,8 @@ def _obtain(source: Source) -> Path:
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bool]:
     """The lock only saves work; the rename gives safety. So without it, build anyway."""
-    import filelock
+    with forks.postponed:
+        import filelock
 
     lock = filelock.FileLock(path)
     try:
@@ -173,22 +176,25 @@ def _build(source: Source, path: Path, has_lock: bool) -> None:
     from .compile import CompilerFailed, compile_source
 
     source_path, log_path = path.with_suffix(f".{source.suffix}"), path.with_suffix(".log")
-    entry.write_atomically(source_path, source.render().encode())
+    with forks.postponed:  # the first rendering imports Jinja2
+        text = source.render()
+    entry.write_atomically(source_path, text.encode())
     _log.warning("jitkv: compiling %s", path.stem)
     start = time.monotonic()
     # load() cannot take every path and may need locks, so an unusual cache builds in the system's
     # temporary folder.
     is_usual = has_lock and re.fullmatch(r"[\w./+-]+", os.fspath(path.parent))
     beside = path.parent if is_usual else None
-    with tempfile.TemporaryDirectory(".build", f"{path.stem}.", beside, True) as folder:
-        try:
-            library = compile_source(source, Path(folder))
-        except CompilerFailed as error:
-            entry.write_atomically(log_path, str(error).encode())
-            raise BuildError(
-                f"jitkv could not compile {path.stem}:\n{error}\n"
-                f"source: {source_path}\nlog: {log_path}"
-            ) from None
-        entry.publish(path, library.read_bytes())
+    # Not a TemporaryDirectory, which a forked child would delete as it exits.
+    folder = Path(tempfile.mkdtemp(".build", f"{path.stem}.", beside))
+    try:
+        entry.publish(path, compile_source(source, folder).read_bytes())
+    except CompilerFailed as error:
+        entry.write_atomically(log_path, str(error).encode())
+        raise BuildError(
+            f"jitkv could not compile {path.stem}:\n{error}\nsource: {source_path}\nlog: {log_path}"
+        ) from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
     log_path.unlink(missing_ok=True)
     _log.warning("jitkv: compiled %s in %.1f s", path.stem, time.monotonic() - start)

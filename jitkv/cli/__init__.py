@@ -11,6 +11,8 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from ..build import settings
+
 # What bad input or a missing tool raises. Anything else is a bug and keeps its traceback.
 _USER_ERRORS = (ValueError, IndexError, OSError, RuntimeError, ImportError, MemoryError)
 
@@ -36,6 +38,13 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _is_debugging() -> bool:
+    try:
+        return settings.debug()
+    except ValueError:  # which may be the error to report
+        return False
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. JITKV_DEBUG=1 keeps tracebacks."""
     argv = sys.argv[1:] if argv is None else argv
@@ -55,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except _USER_ERRORS as error:
-        if os.environ.get("JITKV_DEBUG") == "1":
+        if _is_debugging():
             raise
         print(f"jitkv {args.command}: error: {error}", file=sys.stderr)
         return 1

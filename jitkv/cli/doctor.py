@@ -4,6 +4,7 @@ It exits with 1 if a kernel for the target could not be built here.
 """
 
 import argparse
+import contextlib
 import os
 import platform
 import subprocess
@@ -44,11 +45,15 @@ def run(args: argparse.Namespace) -> int:
     show_versions(device)
     if device.type == "cpu" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd"))):
         show("note", "this machine has a GPU driver, but this torch sees no GPU")
-    problems = [*_check_tools(args.target, device), *_check_folders()]
+    problems = _check_tools(args.target, device)
+    with contextlib.suppress(BuildError, ValueError):  # of the settings, which are checked below
+        problems += _check_folders()
     for name, value in sorted(os.environ.items()):
         if name.startswith(_VARIABLES):
             show("set", f"{name}={value}")
     for read in (
+        settings.cache_dir,
+        settings.prebuilt_dirs,
         settings.jit_disabled,
         settings.debug,
         settings.dependent_launch,
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     ):
         try:
             read()
-        except ValueError as error:
+        except (BuildError, ValueError) as error:
             problems.append(str(error))
     for problem in problems:
         show("PROBLEM", problem)
@@ -75,7 +80,7 @@ def _check_tools(name: str | None, device: torch.device) -> list[str]:
         try:
             path = Path(str(find()))
             show(tool, _version(path / "bin" / tool if path.is_dir() else path))
-        except (BuildError, OSError, subprocess.SubprocessError) as error:
+        except (BuildError, ValueError, OSError, subprocess.SubprocessError) as error:
             problems.append(str(error))
     return problems
 

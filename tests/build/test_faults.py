@@ -117,13 +117,23 @@ def fail_then_retry(words):
 
 @pytest.mark.parametrize(
     ("script", "words"),
-    [(r"printf 'caf\351: out of cheese\n' >&2; exit 1", "out of cheese"), ("kill -9 $$", "FAILED")],
-    ids=["fails", "is killed"],
+    [
+        (r"printf 'caf\351: out of cheese\n' >&2; exit 3", "(?s)with status 3.*out of cheese"),
+        ("kill -9 $$", r"killed by signal 9 \(status 137\)"),
+        ("exit 137", r"killed by signal 9 \(status 137\)"),
+        ("exit 143", r"killed by signal 15 \(status 143\)"),  # ninja takes it for an interrupt
+    ],
+    ids=["fails", "is killed", "wraps one that is killed", "wraps one that is terminated"],
 )
 def test_a_failed_compile_is_reported_and_a_retry_rebuilds(sandbox, script, words):
     sandbox.before_compiles(f'rm "$root/hook"; {script}')
     sandbox.run(fail_then_retry, words)
     assert sandbox.compiles() == 2
+
+
+def test_a_compiler_that_is_killed_when_asked_for_its_version(sandbox):
+    Path(sandbox.environment["CXX"]).write_text("#!/bin/sh\nexit 137\n")
+    assert "c++ was killed by signal 9 (status 137)" in sandbox.run(status=1)
 
 
 def write_impatiently(quiet_seconds, longest_seconds):

@@ -56,6 +56,19 @@ def test_doctor_names_each_problem(capsys, monkeypatch, tmp_path):
         assert words in line
 
 
+@pytest.mark.parametrize("name", ["JITKV_CACHE_DIR", "JITKV_PREBUILT_DIRS", "CXX"])
+def test_doctor_goes_on_after_a_path_in_nobodys_home(capsys, monkeypatch, name):
+    monkeypatch.setenv(name, "~nobody-here/x")
+    assert cli.main(["doctor"]) == 1
+    assert f"PROBLEM   {name} holds '~nobody-here/x'" in capsys.readouterr().out
+
+
+def test_any_spelling_of_debug_keeps_the_traceback(monkeypatch):
+    monkeypatch.setenv("JITKV_DEBUG", "true")
+    with pytest.raises(ValueError, match="--tokens must be"):
+        cli.main(["demo", "--tokens", "0"])
+
+
 def test_selftest_covers_every_op():
     assert {check.op for check in selftest.all_checks()} == OPS.keys()
 
