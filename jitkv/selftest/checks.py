@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import reference
 from ..formats import LARGEST, TILED_ROWS, dtype_name
+from ..ops.copies import pinned_empty
 
 PAGES, PAGE_SIZE, HEADS, WIDTH = 24, 16, 2, 128
 X_PACKED, SHUFFLED_V = "BHDNd,BHDN", "BHDNd,BHNDn"
@@ -116,9 +117,15 @@ def _reads() -> Iterator[Check]:
     yield Check("decode_mla_into", "", arguments, tolerance=_ROUNDING)
 
 
-def _copy_rows(source: Tensor, target: Tensor) -> None:
+def _copy_rows(source: Tensor, target: Tensor, device: torch.device) -> None:
     addresses = [torch.tensor([row.data_ptr() for row in rows]) for rows in (source, target)]
-    torch.ops.jitkv.batched_copy(*addresses, torch.tensor([source[0].nbytes]), source.device)
+    torch.ops.jitkv.batched_copy(*addresses, torch.tensor([source[0].nbytes]), device)
+
+
+def _copy_rows_through_host(source: Tensor, target: Tensor) -> None:
+    host = pinned_empty(source.shape, dtype=source.dtype)
+    _copy_rows(source, host, source.device)
+    _copy_rows(host, target, source.device)
 
 
 def _copy_through_host(source: Tensor, target: Tensor, pairs: Tensor) -> None:
@@ -142,7 +149,11 @@ def _copies() -> Iterator[Check]:
     yield Check(
         "copy_pages", "to the host and back", (*_caches(), pairs[:2]), swap, 0, _copy_through_host
     )
-    yield Check("batched_copy", "", (*_random(2, 5, 999),), lambda a, b: b.copy_(a), 0, _copy_rows)
+    for note, copy in (
+        ("", lambda source, target: _copy_rows(source, target, source.device)),
+        ("to the host and back", _copy_rows_through_host),
+    ):
+        yield Check("batched_copy", note, (*_random(2, 5, 999),), lambda a, b: b.copy_(a), 0, copy)
     yield Check("swap_blocks", "", (*_caches(), PAGE_SIZE * HEADS * WIDTH * 2, pairs), swap)
     yield Check("swap_blocks.aiter", "", (*_caches(), pairs), swap)
     yield Check("copy_blocks", "", (_caches(), _caches(), pairs), copy_within)

@@ -7,6 +7,7 @@ import torch
 import jitkv
 from jitkv.build import dispatcher
 from jitkv.ops.copies import devices, pages
+from tests import simulator
 
 
 class Memory:
@@ -21,7 +22,8 @@ class Memory:
         if place == "device":
             return tensor.to(self.backend.device, copy=True)
         if place == "pinned":
-            copy = jitkv.pinned_empty(tensor.shape, dtype=tensor.dtype)
+            empty = simulator.registered_empty if self.backend.is_simulated else jitkv.pinned_empty
+            copy = empty(tensor.shape, dtype=tensor.dtype)
         else:
             memory = torch.from_numpy(numpy.empty(tensor.nbytes + 8, numpy.uint8))
             copy = memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import jitkv
+from tests import simulator
 from tests.copies.data import noise
 from tests.oracle import MARKER, marked
 
@@ -73,6 +74,57 @@ def test_short_host_lists_of_aligned_pieces(memory, count, size):
 @pytest.mark.parametrize("route", [("pinned", "device"), ("device", "pinned")])
 def test_pinned_memory_and_block_limits(memory, route, max_blocks):
     check(memory, packed([40_000] * 9), [40_000], ("pageable",) * 3, route, max_blocks=max_blocks)
+
+
+@pytest.mark.parametrize("sizes_place", ["device", "pageable"])
+@pytest.mark.parametrize("count", [4, 600])
+def test_one_list_may_mix_pinned_pools_and_the_device(memory, count, sizes_place):
+    data = noise(4, count, 48, dtype=torch.uint8)
+    places = ("device", "pinned", "pinned", "device")
+    sources = [memory.put(rows, place) for rows, place in zip(data, places, strict=True)]
+    targets = [memory.put(marked(count, 48, dtype=torch.uint8), place) for place in places[1:]]
+    src = [sources[i % 4][i].data_ptr() for i in range(count)]
+    dst = [targets[i % 3][i].data_ptr() for i in range(count)]
+    lists = map(memory.indices, (src, dst, [48]), ("pageable", "pageable", sizes_place))
+    jitkv.batched_copy(*lists, memory.backend.device)
+    memory.wait()
+    expected, tasks = marked(3, count, 48, dtype=torch.uint8), torch.arange(count)
+    expected[tasks % 3, tasks] = data[tasks % 4, tasks]
+    assert torch.equal(torch.stack([target.cpu() for target in targets]), expected)
+
+
+@pytest.fixture
+def registered(memory):
+    """A source in host memory that has another address on the device, and a target."""
+    if not memory.backend.is_simulated:
+        pytest.skip("only the simulator is known to move registered memory")
+    source = torch.arange(64, dtype=torch.uint8)
+    return memory.put(source, "pinned"), torch.zeros_like(source)
+
+
+@pytest.mark.parametrize("place", ["device", "pageable"])
+def test_a_list_on_either_side_may_hold_the_devices_addresses(memory, registered, place):
+    source, target = registered
+    assert simulator.device_address(source) != source.data_ptr()
+    lists = [simulator.device_address(source)], [target.data_ptr()], [64]
+    jitkv.batched_copy(*(memory.indices(one, place) for one in lists), "cpu")
+    assert torch.equal(target, source)
+
+
+def test_debug_mode_refuses_a_hosts_address_in_a_device_list(memory, registered, debug_mode):
+    source, target = registered
+    lists = map(memory.indices, ([source.data_ptr()], [target.data_ptr()], [64]))
+    with pytest.raises(ValueError, match=r"src_addresses: .* pass the list on the host"):
+        jitkv.batched_copy(*lists, "cpu")
+    assert not target.any()
+
+
+def test_a_task_that_leaves_its_registered_range_is_refused(memory, registered):
+    source, target = registered
+    lists = [source.data_ptr() + 1], [target.data_ptr()], [64]
+    with pytest.raises(ValueError, match="src_addresses: expected a task within one registered"):
+        jitkv.batched_copy(*(memory.indices(one, "pageable") for one in lists), "cpu")
+    assert not target.any()
 
 
 def test_int32_sizes_a_scalar_size_and_no_tasks(backend):

@@ -5,10 +5,13 @@ ordering, and its matrix instructions only follow the documented lane map.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
 from unittest import mock
+
+import torch
 
 from tests.simulator import compiler
 
@@ -32,6 +35,22 @@ def guarded_tensors():
         yield
     finally:
         compiler.runtime().simulator_guard_tensors(False)
+
+
+def registered_empty(shape, dtype):
+    """`pinned_empty` as on a real chip: a kernel that uses the tensor's own address fails."""
+    compiler.runtime().simulator_register_tensors(True)
+    try:
+        return torch.empty(shape, dtype=dtype)
+    finally:
+        compiler.runtime().simulator_register_tensors(False)
+
+
+def device_address(tensor):
+    """What hipHostGetDevicePointer gives for the tensor."""
+    find = compiler.runtime().simulator_device_address
+    find.restype = ctypes.c_void_p
+    return find(ctypes.c_void_p(tensor.data_ptr()))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,14 @@
 """The simulator must be able to fail: faults planted in the real source are caught."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+import jitkv
 from tests.conftest import Backend
 from tests.oracle import assert_matches_reference, marked
-from tests.simulator import missing, simulating
+from tests.simulator import missing, registered_empty, simulating
 
 pytestmark = pytest.mark.skipif(missing() is not None, reason=str(missing()))
 
@@ -38,6 +41,17 @@ def test_a_32_lane_assumption_is_caught():
         pytest.raises(AssertionError, match="bytes differ"),
     ):
         write_rows_that_span_a_wave()
+
+
+def test_a_host_address_of_registered_memory_is_caught():
+    with planting("kRegisteredMemoryMoves = true", "kRegisteredMemoryMoves = false"):
+        host, device = registered_empty(64, torch.uint8), torch.zeros(64, dtype=torch.uint8)
+        lists = torch.tensor([[host.data_ptr()], [device.data_ptr()], [64]])
+        with (
+            mock.patch("jitkv.ops.copies.devices.is_on_host", return_value=True),
+            pytest.raises(RuntimeError, match=r"load at the host's address .* registered memory"),
+        ):
+            jitkv.batched_copy(*lists, "cpu")
 
 
 def test_an_out_of_bounds_store_is_caught():

@@ -21,10 +21,15 @@ def batched_copy(
 ) -> None:
     """Copies `sizes[i]` bytes from `src_addresses[i]` to `dst_addresses[i]`, on `device`.
 
+    The addresses are int64 `[tasks]`, and `sizes` is int32 or int64 `[tasks]` or `[1]`. Each list
+    may be on the host or on `device`. `max_blocks` caps the thread blocks used; 0 picks.
+
     The addresses are not checked: they must be memory that `device` can reach and that stays alive
-    until the copy has run, and no target may overlap another range. `sizes` has one element, or one
-    per task. Each list may be on the host or on `device`. `max_blocks` caps the thread blocks used;
-    0 picks. It cannot be traced by torch.compile: use `copy_pages` there.
+    until the copy has run, and no target may overlap another range. On AMD GPUs registered host
+    memory, such as `pinned_empty`'s, has another address on the device. A list on the host is
+    translated; a list on the device must already hold the device's addresses.
+
+    It cannot be traced by torch.compile: use `copy_pages` there.
     """
     torch.ops.jitkv.batched_copy(src_addresses, dst_addresses, sizes, device, max_blocks)
 

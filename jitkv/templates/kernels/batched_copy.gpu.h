@@ -126,16 +126,51 @@ inline bool are_aligned_on_host(List addresses, int64_t count) {
   return bits % kVectorBytes == 0;
 }
 
+// Puts the device's own address in place of each one in registered host memory. A list that was
+// given on the device comes here only in debug mode; it must be right without that, so is refused.
+inline Status map_addresses(Context& context, const char* name, bool was_on_host, List& addresses,
+                            List sizes, int64_t count, Scratch<int64_t>& mapped) {
+  if (!addresses.on_host) return Status::kOk;
+  mapped.allocate(count);
+  for (int64_t i = 0; i < count; ++i) {
+    char* const given = reinterpret_cast<char*>(addresses[i]);
+    const int64_t size = sizes.on_host ? sizes[i] : 1;
+    char* const first = size > 0 && is_pinned(given) ? mapped_address(given) : given;
+    mapped[i] = reinterpret_cast<int64_t>(first);
+    if (first == given) continue;
+    if (!was_on_host) {
+      return context.fail(Status::kValueError,
+                          "%s: expected the device's addresses in a list on the device, got the "
+                          "host's address %p of registered memory; pass the list on the host",
+                          name, given);
+    }
+    if (!first || mapped_address(given + size - 1) != first + size - 1) {
+      return context.fail(Status::kValueError,
+                          "%s: expected a task within one registered range, got %lld bytes at %p",
+                          name, static_cast<long long>(size), given);
+    }
+  }
+  addresses = dense_list(mapped);
+  return Status::kOk;
+}
+
 inline Status run(const Params& p, Context& context) {
   TaskJob job{{list_of(p.src), list_of(p.dst), list_of(p.sizes)}, 0};
   if (p.debug && !is_capturing(context)) JITKV_TRY(download_lists(context, job.lists, p.count));
-  const List src = job.lists[kSrc], dst = job.lists[kDst], sizes = job.lists[kSizes];
+  List &src = job.lists[kSrc], &dst = job.lists[kDst], &sizes = job.lists[kSizes];
   auto starts_pinned = [](List list) {
     return list.on_host && is_pinned(reinterpret_cast<char*>(list[0]));
   };
   Share share{p.max_blocks};
   if (!share.blocks && starts_pinned(src)) share = Share::of_link(false);
   if (!share.blocks && starts_pinned(dst)) share = Share::of_link(true);
+  Scratch<int64_t> mapped_src, mapped_dst;
+  if constexpr (kRegisteredMemoryMoves) {
+    JITKV_TRY(
+        map_addresses(context, "src_addresses", p.src.on_host, src, sizes, p.count, mapped_src));
+    JITKV_TRY(
+        map_addresses(context, "dst_addresses", p.dst.on_host, dst, sizes, p.count, mapped_dst));
+  }
   if (!sizes.on_host) {
     job.team_shift = shift_to_reach(ceil_div(share.teams(), p.count));
     return launch_tasks(context, job, p.count, share);

@@ -60,7 +60,8 @@ struct Fragments {
 // Memory with red zones, which kernels may not touch.
 void* allocate(size_t bytes);
 void release(void*);
-bool owns(const void* pointer);
+// Where kernels reach this byte of the simulator's memory; null for any other memory.
+void* device_address(const void* pointer);
 
 struct Float8 {
   int mantissa_bits;

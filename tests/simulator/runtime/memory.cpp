@@ -1,6 +1,8 @@
 // Catches bad accesses. Instrumented kernels call the functions here before each access,
 // and tensors made during a simulation lie between red zones.
 #include <c10/core/Allocator.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -19,6 +21,7 @@ constexpr size_t kMaxPoisonedBytes = 16 << 20;  // larger pools may be meant to 
 struct Allocation {
   uintptr_t begin = 0, end = 0;
   size_t red_zone_bytes = 0;
+  uintptr_t device_begin = 0;  // of registered memory, where kernels must reach it instead
 };
 
 // By the end of the upper red zone. Never destroyed: tensors may outlive this library's statics.
@@ -26,12 +29,16 @@ auto& allocations = *new std::map<uintptr_t, Allocation>;
 auto& allocations_mutex = *new std::recursive_mutex;
 [[gnu::tls_model("initial-exec")]] thread_local bool checking;
 Allocation last_hit;
+bool registering;
 
 void check_slowly(uintptr_t address, size_t bytes, const char* kind) {
   const auto found = allocations.upper_bound(address);
   if (found == allocations.end()) return;
   const Allocation near = found->second;
   if (address < near.begin - near.red_zone_bytes) return;  // not the simulator's memory
+  if (near.device_begin)
+    return fail(kLaunchFailure, "%s at the host's address %p of registered memory", kind,
+                (void*)address);
   if (address >= near.begin && address + bytes <= near.end) return (void)(last_hit = near);
   fail(kLaunchFailure, "out-of-bounds %s of %zu bytes at offset %td of an allocation of %zu bytes",
        kind, bytes, ptrdiff_t(address - near.begin), size_t(near.end - near.begin));
@@ -45,9 +52,34 @@ inline void check(uintptr_t address, size_t bytes, size_t alignment, const char*
   if (address < last_hit.begin || address + bytes > last_hit.end) check_slowly(address, bytes, kind);
 }
 
+size_t red_zone_for(size_t bytes) {
+  return std::clamp(bytes, kMinRedZoneBytes, kMaxRedZoneBytes) / kAlignment * kAlignment;
+}
+
+void* record(void* base, size_t bytes, void* device_begin = nullptr) {
+  const size_t red_zone_bytes = red_zone_for(bytes);
+  const auto begin = uintptr_t(base) + red_zone_bytes, end = begin + bytes;
+  if (bytes <= kMaxPoisonedBytes) std::memset((void*)begin, 0xff, bytes);  // NaN until written
+  const std::lock_guard lock(allocations_mutex);
+  allocations[end + red_zone_bytes] = {begin, end, red_zone_bytes, uintptr_t(device_begin)};
+  return (void*)begin;
+}
+
+// As after hipHostRegister: the same pages have one address for the host and another for kernels.
+void* allocate_registered(size_t bytes) {
+  const size_t total = bytes + 2 * red_zone_for(bytes);
+  const int file = memfd_create("registered", MFD_CLOEXEC);
+  if (file < 0 || ftruncate(file, total)) return nullptr;
+  auto map = [&] { return mmap(nullptr, total, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0); };
+  void *const host = map(), *const device = map();
+  close(file);
+  if (host == MAP_FAILED || device == MAP_FAILED) return nullptr;
+  return record(host, bytes, record(device, bytes));
+}
+
 struct RedZoneAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = bytes ? simulator::allocate(bytes) : nullptr;
+    void* data = !bytes ? nullptr : (registering ? allocate_registered : simulator::allocate)(bytes);
     if (bytes && !data) throw std::bad_alloc();
     return {data, data, release, c10::Device(c10::DeviceType::CPU)};
   }
@@ -60,30 +92,30 @@ struct RedZoneAllocator final : c10::Allocator {
 }  // namespace
 
 void* allocate(size_t bytes) {
-  const size_t red_zone_bytes =
-      std::clamp(bytes, kMinRedZoneBytes, kMaxRedZoneBytes) / kAlignment * kAlignment;
   void* base;
-  if (posix_memalign(&base, kAlignment, bytes + 2 * red_zone_bytes)) return nullptr;
-  const auto begin = uintptr_t(base) + red_zone_bytes, end = begin + bytes;
-  if (bytes <= kMaxPoisonedBytes) std::memset((void*)begin, 0xff, bytes);  // NaN until written
-  const std::lock_guard lock(allocations_mutex);
-  allocations[end + red_zone_bytes] = {begin, end, red_zone_bytes};
-  return (void*)begin;
+  if (posix_memalign(&base, kAlignment, bytes + 2 * red_zone_for(bytes))) return nullptr;
+  return record(base, bytes);
 }
 
 void release(void* pointer) {
   if (!pointer) return;
   const std::lock_guard lock(allocations_mutex);
-  const auto found = allocations.upper_bound(uintptr_t(pointer));
-  std::free((char*)pointer - found->second.red_zone_bytes);
-  allocations.erase(found);
+  const auto [begin, end, red_zone_bytes, device_begin] =
+      allocations.extract(allocations.upper_bound(uintptr_t(pointer))).mapped();
+  if (!device_begin) return std::free((void*)(begin - red_zone_bytes));
+  allocations.erase(allocations.upper_bound(device_begin));
+  for (const uintptr_t view : {begin, device_begin})
+    munmap((void*)(view - red_zone_bytes), end - begin + 2 * red_zone_bytes);
 }
 
-bool owns(const void* pointer) {
+void* device_address(const void* pointer) {
   const std::lock_guard lock(allocations_mutex);
-  const auto found = allocations.upper_bound(uintptr_t(pointer));
-  return found != allocations.end() && uintptr_t(pointer) >= found->second.begin &&
-         uintptr_t(pointer) < found->second.end;
+  const auto address = uintptr_t(pointer);
+  const auto found = allocations.upper_bound(address);
+  if (found == allocations.end()) return nullptr;
+  const Allocation near = found->second;
+  if (address < near.begin || address >= near.end) return nullptr;
+  return (void*)(near.device_begin ? near.device_begin + (address - near.begin) : address);
 }
 
 void begin_checking() {
@@ -110,6 +142,9 @@ void simulator_guard_tensors(bool on) {
   static auto* const guarded = new RedZoneAllocator;
   c10::SetAllocator(c10::DeviceType::CPU, on ? guarded : plain, /*priority=*/255);
 }
+
+void simulator_register_tensors(bool on) { registering = on; }
+void* simulator_device_address(void* pointer) { return device_address(pointer); }
 
 void simulator_load(void* at, size_t bytes, size_t alignment) {
   check(uintptr_t(at), bytes, alignment, "load");

@@ -9,6 +9,8 @@ constexpr int kMostArgumentWords = CUDART_VERSION >= 12010 ? 1040 : 440;
 // What just fills a PCIe 5 link. Stores beyond its rate queue up in the memory system, where they
 // stall other kernels: four full blocks halve the speed of a matrix product beside them.
 constexpr int kLinkBlocks = 2, kToHostBlockThreads = 256;
+// Under Linux, registered host memory has the same address on the device.
+constexpr bool kRegisteredMemoryMoves = false;
 
 inline cudaPointerAttributes attributes_of(char* address) {
   cudaPointerAttributes attributes{};

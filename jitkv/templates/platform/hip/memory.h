@@ -8,6 +8,8 @@ namespace jitkv {
 constexpr int kMostArgumentWords = 440;
 // For a transfer to or from the host. This is SGLang's choice; we have not measured it.
 constexpr int kLinkBlocks = 32, kToHostBlockThreads = 1024;
+// Memory from hipHostRegister has another address on the device; that of hipHostMalloc does not.
+constexpr bool kRegisteredMemoryMoves = true;
 
 inline hipPointerAttribute_t attributes_of(char* address) {
   hipPointerAttribute_t attributes{};
@@ -18,8 +20,11 @@ inline hipPointerAttribute_t attributes_of(char* address) {
 // Where the GPU sees this host memory; null if it is pageable.
 inline char* mapped_address(char* address) {
   const hipPointerAttribute_t attributes = attributes_of(address);
-  const bool pageable = attributes.type == hipMemoryTypeUnregistered;
-  return pageable ? nullptr : static_cast<char*>(attributes.devicePointer);
+  if (attributes.type == hipMemoryTypeUnregistered) return nullptr;
+  if (attributes.type != hipMemoryTypeHost) return static_cast<char*>(attributes.devicePointer);
+  void* mapped = nullptr;  // for the current device, which may not be the one that registered it
+  if (hipHostGetDevicePointer(&mapped, address, 0) != hipSuccess) (void)hipGetLastError();
+  return static_cast<char*>(mapped);
 }
 
 inline bool is_pinned(char* address) { return attributes_of(address).type == hipMemoryTypeHost; }

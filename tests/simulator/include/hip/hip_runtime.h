@@ -95,18 +95,15 @@ inline hipError_t hipStreamIsCapturing(hipStream_t, hipStreamCaptureStatus* stat
 
 constexpr unsigned hipHostMallocDefault = 0, hipHostMallocPortable = 1, hipHostMallocMapped = 2,
                    hipHostMallocCoherent = 0x40000000;
-constexpr unsigned hipHostRegisterDefault = 0, hipHostRegisterPortable = 1,
-                   hipHostRegisterMapped = 2;
 template <class T>
 hipError_t hipHostMalloc(T** pointer, size_t bytes, unsigned = 0) {
   *pointer = (T*)simulator::allocate(bytes);
   return *pointer ? hipSuccess : hipErrorOutOfMemory;
 }
 inline hipError_t hipHostFree(void* pointer) { return simulator::release(pointer), hipSuccess; }
-inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
-inline hipError_t hipHostUnregister(void*) { return hipSuccess; }
 inline hipError_t hipHostGetDevicePointer(void** device, void* host, unsigned) {
-  return *device = host, hipSuccess;
+  *device = simulator::device_address(host);
+  return *device ? hipSuccess : hipErrorInvalidValue;
 }
 
 // What the simulator allocated counts as pinned; other memory, such as numpy's, is pageable.
@@ -116,8 +113,9 @@ struct hipPointerAttribute_t {
   void* devicePointer;
 };
 inline hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, const void* pointer) {
-  if (!simulator::owns(pointer)) return hipErrorInvalidValue;
-  return *attributes = {hipMemoryTypeHost, (void*)pointer}, hipSuccess;
+  void* const device = simulator::device_address(pointer);
+  if (!device) return hipErrorInvalidValue;
+  return *attributes = {hipMemoryTypeHost, device}, hipSuccess;
 }
 
 enum hipMemcpyKind { hipMemcpyHostToDevice = 1, hipMemcpyDeviceToHost, hipMemcpyDefault = 4 };
