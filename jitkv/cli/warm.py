@@ -1,9 +1,11 @@
 """Build every kernel that a model needs, with or without a GPU.
 
-Run it with the torch that will serve. MAX_JOBS caps the compilers that run at once.
+It first prints the shapes that it builds for. Run it with the torch that will serve.
+MAX_JOBS caps the compilers that run at once.
 """
 
 import argparse
+import functools
 import time
 
 import torch
@@ -28,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     start = time.monotonic()
     sources = [render.dispatcher_source(), *map(ticket.decode, args.kernel)]
     if names_a_model(args) or not args.kernel:
-        sources += sources_for(**model_options(args))
+        sources += sources_for(**model_options(args), report=functools.partial(print, flush=True))
     paths = store.build_all(sources, progress=True)
     for path in paths:
         print(path.stem)

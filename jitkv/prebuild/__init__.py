@@ -1,6 +1,7 @@
 """Builds kernels before they are needed, with or without the device that will run them."""
 
 import functools
+import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..build.render import Source
 from ..cache import AttentionLayer, LatentLayer
 from ..formats import CACHE_DTYPES, FLOAT_DTYPES, LARGEST, TILED_ROWS, dtype_name
 from ..ops.caches import MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
+
+_log = logging.getLogger("jitkv")
 
 ModelLike = str | os.PathLike[str] | Sequence[AttentionLayer | LatentLayer] | Callable[[], object]
 
@@ -41,9 +44,13 @@ def warm(
     ops' on dense caches of that layout, with 8-bit `scales` per "tensor", "head", "page" or
     "token", or "none". `dtype` is that of keys and queries: by default the config's, and for a CPU
     float32 too. `cache_dtype` defaults to it, and `page_size` to 16.
+
+    A config whose shapes are not certain raises ValueError. The shapes that were read are printed
+    with `progress`, and otherwise logged at the level INFO.
     """
     options = (tensor_parallel, layout, dtype, cache_dtype, page_size, scales)
-    return store.build_all(sources_for(model, target, *options), progress)
+    report = print if progress else _log.info
+    return store.build_all(sources_for(model, target, *options, report), progress)
 
 
 def sources_for(
@@ -55,8 +62,9 @@ def sources_for(
     cache_dtype: torch.dtype | str | None,
     page_size: int | None,
     scales: str,
+    report: Callable[[str], object] = _log.info,
 ) -> list[Source]:
-    """What `warm` would build."""
+    """What `warm` would build. `report` gets the shapes, a line at a time."""
     from ..ops.recording import sources_of
     from .calls import SCALE_KINDS, Engine, cache_object_calls
     from .config import Model, read_model
@@ -83,12 +91,22 @@ def sources_for(
     ]
     if dtype is None and not chosen.is_gpu:
         inputs.append(torch.float32)  # in which a CPU runs most models
+    share = shapes.shard(tensor_parallel)
+    for line in shapes.describe():
+        report(line)
+    if tensor_parallel > 1:
+        for line in share.describe():
+            report(f"on each of {tensor_parallel} ranks, {line}")
     sources = []
     for input_dtype in dict.fromkeys(inputs):
         stored = _choose("cache_dtype", cache_dtype or input_dtype, (*CACHE_DTYPES, TILED_ROWS))
         if scales != "tensor" and (layout is None or stored not in LARGEST):
             raise ValueError(f"scales {scales!r} need a layout and an 8-bit cache_dtype")
-        common = (shapes.shard(tensor_parallel), input_dtype, stored, page_size)
+        report(
+            f"{chosen.arch}: {dtype_name(input_dtype)} into a {dtype_name(stored)} cache "
+            f"with pages of {page_size}"
+        )
+        common = (share, input_dtype, stored, page_size)
         if layout is None:
             sources += sources_of(functools.partial(cache_object_calls, *common), chosen)
         else:

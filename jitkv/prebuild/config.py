@@ -1,7 +1,9 @@
 """Reads the attention shapes of a model from its config.json."""
 
 import json
+import logging
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -10,11 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ..cache import AttentionLayer, LatentLayer
+from .unread import contradiction
 
+_log = logging.getLogger("jitkv")
 _MAX_FILE_BYTES = 16 << 20
 _MAX_LAYERS = 4096
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 _NESTED = ("text_config", "llm_config", "language_config", "thinker_config")
+# Other names are left to transformers, or make the config be refused: see unread.py.
 _SPELLINGS = {
     "num_attention_heads": ("n_head", "n_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num"),
@@ -28,6 +33,21 @@ _OTHER_LAYERS = (
     {name: f"swa_{name}" for name in _SHAPES},
     {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"},
 )
+_READ = {
+    *(spelling for name, others in _SPELLINGS.items() for spelling in (name, *others)),
+    *(spelling for names in _OTHER_LAYERS for spelling in names.values()),
+    *(f"{name}_per_layer" for name in _SHAPES),
+    *("v_head_dim", "kv_lora_rank", "qk_rope_head_dim", "multi_query", "per_layer_config"),
+}
+# Families of models in which a field that is left out has a fixed default, and is not derived.
+_NOT_DERIVED = {
+    "head_dim": ("gemma", "qwen3"),
+    "num_key_value_heads": ("gemma", "qwen2", "qwen3", "mistral", "mixtral"),
+}
+_INSTEAD = (
+    "In place of the config, pass --heads, --head-size and --query-heads (for MLA, --latent-size "
+    "and --query-heads) with --dtype, once for each shape of layer, or give jitkv.warm the layers"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +58,21 @@ class Model:
     dtype: str = "bfloat16"
     rotary_fractions: tuple[float | Fraction, ...] = (1,)
     norms_heads: bool = False
+
+    def describe(self) -> Iterator[str]:
+        """A line for each shape of layer."""
+        for layer in dict.fromkeys(self.layers):
+            if isinstance(layer, LatentLayer):
+                yield (
+                    f"MLA: {layer.query_heads or 1} query heads, latent size {layer.latent_size}, "
+                    f"rotary size {layer.rotary_size}"
+                )
+            else:
+                yield (
+                    f"attention: {layer.query_heads or layer.heads} query heads, {layer.heads} KV "
+                    f"heads, head size {layer.head_size}, "
+                    f"value size {layer.value_size or layer.head_size}"
+                )
 
     def shard(self, ranks: int) -> "Model":
         """One rank's share. KV heads are replicated when there are fewer of them than ranks."""
@@ -71,9 +106,13 @@ def read_model(path: Path) -> Model:
     try:
         if len(data) > _MAX_FILE_BYTES:
             raise ValueError(f"too large for a config, at over {_MAX_FILE_BYTES >> 20} MiB")
-        return model_of(_parse(data))
+        config = _parse(data)
     except ValueError as error:
         raise ValueError(f"{file}: {error}") from None
+    try:
+        return model_of(config)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}. {_INSTEAD}") from None
 
 
 def _download(name: str) -> Path:
@@ -101,46 +140,81 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 def model_of(outer: Mapping[str, Any]) -> Model:
-    config, dtype = dict(outer), None
-    while True:
-        dtype = config.get("dtype") or config.get("torch_dtype") or dtype
-        inner = next((config[key] for key in _NESTED if isinstance(config.get(key), dict)), None)
-        if inner is None:
-            break
-        config = inner
+    levels = _levels(outer)
+    dtypes = [level.get("dtype") or level.get("torch_dtype") for level in reversed(levels)]
+    config = levels[-1]
     fields = _Fields(config)
     for name in _SPELLINGS:  # checks the file's own values before transformers sees them
         fields.optional(name)
     if (count := fields.optional("num_hidden_layers") or 1) > _MAX_LAYERS:
         raise ValueError(f"num_hidden_layers must be at most {_MAX_LAYERS}, got {count}")
-    config = _with_defaults(config)
+    kind = next((str(one["model_type"]) for one in reversed(levels) if one.get("model_type")), "")
+    resolved = _read_with_transformers(levels)
+    config = config | (resolved or {})
     layers = [_layer(_Fields(config | changes)) for changes in ({}, *_layer_changes(config))]
-    kind = str(config.get("model_type", ""))
+    layers = list(dict.fromkeys(layers))
+    if field := contradiction(config, _READ, layers):
+        can_help = resolved is None and not find_spec("transformers")
+        raise ValueError(
+            f"its attention's shapes are not certain, since jitkv does not read {field}"
+            + ("; installing transformers may help" if can_help else "")
+        )
+    if resolved is None and isinstance(layers[0], AttentionLayer):
+        _check_derived(config, kind, layers[0])
     return Model(
-        tuple(dict.fromkeys(layers)),
-        str(dtype or Model.dtype),
+        tuple(layers),
+        str(next(filter(None, dtypes), Model.dtype)),
         tuple(dict.fromkeys(_rotary_fractions(config, layers[0]))),
         kind.startswith(("qwen3", "gemma3", "gemma4")) or bool(config.get("use_qk_norm")),
     )
 
 
-def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """A saved config may leave out what its model type has by default, which transformers knows."""
-    kind = config.get("model_type")
-    if isinstance(kind, str) and find_spec("transformers"):
-        from transformers import CONFIG_MAPPING
+def _levels(outer: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The config, and those nested in it, down to the language model's."""
+    levels = [dict(outer)]
+    while key := next((key for key in _NESTED if isinstance(levels[-1].get(key), dict)), None):
+        levels.append(levels[-1][key])
+    return levels
 
-        if kind in CONFIG_MAPPING:
-            try:
-                return config | CONFIG_MAPPING[kind].from_dict(dict(config)).to_dict()
-            except Exception as error:  # its validators raise types of their own
-                cause = " ".join(str(error).split())
-                raise ValueError(f"not a valid {kind} config: {cause}") from None
-    if str(kind).startswith(("gemma", "qwen3")) and not config.get("head_dim"):
-        raise ValueError(
-            f"head_dim is missing, and {kind} does not derive it: install transformers"
-        )
-    return config
+
+def _read_with_transformers(levels: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The language model's fields with its type's defaults, if transformers knows that type.
+
+    It gets the innermost config that names a type, so a vision tower's faults do not matter.
+    """
+    named = next((level for level in reversed(levels) if level.get("model_type")), None)
+    if named is None or not find_spec("transformers"):
+        return None
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if (kind := str(named["model_type"])) not in CONFIG_MAPPING:
+        return None
+    with tempfile.TemporaryDirectory() as folder:  # it reads only UTF-8, and no byte-order mark
+        Path(folder, "config.json").write_text(json.dumps(named))
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if named is not levels[-1]:
+                config = config.get_text_config()
+            fields = config.to_dict()
+        except Exception as error:  # its validators raise types of their own
+            cause = " ".join(str(error).split())
+            raise ValueError(f"not a valid {kind} config: {cause}") from None
+    aliases = config.attribute_map.items()
+    return fields | {name: fields[own] for name, own in aliases if fields.get(own) is not None}
+
+
+def _check_derived(config: Mapping[str, Any], kind: str, layer: AttentionLayer) -> None:
+    """Without its type's defaults, a size that a config leaves out follows only from custom."""
+    fields = _Fields(config)
+    for name, size in (("head_dim", layer.head_size), ("num_key_value_heads", layer.heads)):
+        if fields.optional(name):
+            continue
+        asks_for_it = name == "num_key_value_heads" and name in config  # with a null
+        if kind.startswith(_NOT_DERIVED[name]) and not asks_for_it:
+            raise ValueError(
+                f"{name} is missing, and {kind} does not derive it; transformers may know it"
+            )
+        _log.warning("jitkv: the config has no %s; its other sizes make that %d", name, size)
 
 
 class _Fields:
@@ -180,6 +254,9 @@ def _layer_changes(config: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     if per_layer := _objects_in(config.get("per_layer_config")):
         yield from per_layer
         return
+    if config.get("model_type") == "mimo_v2_flash" and "swa_num_key_value_heads" not in config:
+        # transformers saves no field for it: its code doubles the KV heads of sliding layers.
+        yield {"num_key_value_heads": 2 * _Fields(config).required("num_key_value_heads")}
     for names in _OTHER_LAYERS:
         yield {name: config[other] for name, other in names.items() if config.get(other)}
     lists = {name: config.get(f"{name}_per_layer") for name in _SHAPES}
@@ -196,7 +273,8 @@ def _rotary_fractions(
     usual: float | Fraction = (
         fields.fraction("partial_rotary_factor") or fields.fraction("rotary_pct") or 1
     )
-    if isinstance(layer, AttentionLayer) and (size := fields.optional("rotary_dim", least=0)):
+    size = fields.optional("rotary_dim", least=0) or fields.optional("qk_rope_head_dim", least=0)
+    if isinstance(layer, AttentionLayer) and size:
         usual = Fraction(size, layer.head_size)
     rope = config.get("rope_parameters")
     for one in _objects_in(rope) or [rope if isinstance(rope, dict) else {}]:

@@ -1,5 +1,6 @@
 """`jitkv warm`: what it builds is all that serving needs."""
 
+import json
 import re
 import shlex
 
@@ -8,7 +9,7 @@ import torch
 
 import jitkv
 from jitkv import cli
-from jitkv.build import target
+from jitkv.build import store, target
 from jitkv.build.target import Target
 from jitkv.ops.recording import sources_of
 from jitkv.prebuild import sources_for
@@ -137,6 +138,23 @@ def test_every_layout_can_be_planned(monkeypatch, layout):
 def test_bad_options_are_refused(capsys, arguments, words):
     assert cli.main(["warm", *shlex.split(arguments)]) == 1
     assert words in capsys.readouterr().err
+
+
+def test_it_prints_the_shapes_that_it_builds_for(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(store, "build_all", lambda sources, progress: [])
+    config = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"swa_v_head_dim": 32}))
+    expected = [
+        "attention: 8 query heads, 2 KV heads, head size 64, value size 64",
+        "attention: 8 query heads, 2 KV heads, head size 64, value size 32",
+        "on each of 2 ranks, attention: 4 query heads, 1 KV heads, head size 64, value size 64",
+        "on each of 2 ranks, attention: 4 query heads, 1 KV heads, head size 64, value size 32",
+        "cpu: float16 into a float16 cache with pages of 16",
+    ]
+    run_command("warm", str(tmp_path), "--target", "cpu", "--tp", "2", "--dtype", "float16")
+    assert capsys.readouterr().out.splitlines()[:-1] == expected
+    jitkv.warm(tmp_path, "cpu", 2, dtype="float16", progress=True)
+    assert capsys.readouterr().out.splitlines() == expected
 
 
 def test_source_prints_the_rendered_kernel(capsys):
