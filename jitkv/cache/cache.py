@@ -1,20 +1,23 @@
 """The cache object."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import chain
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import warming
+from . import snapshot, warming
+from .indices import StepBuilder
 from .layers import Layer, require_integers
+from .limits import MAX_COUNT, Limits, require_at_most
 from .pools import Options, Pool, Requests, ops
 from .prefill import attend_runs, suits_sdpa
 from .sequences import OutOfPages, Sequences
-from .step import Step, StepBuilder
-from .storage import Limits, Storage, parse_dtype
+from .step import Step
+from .storage import Storage, parse_dtype
 from .transfers import Selection, Transfers, copy_pages
 from .views import CacheStats, LayerState, LayerView
 
@@ -48,22 +51,65 @@ class PagedKVCache:
         length = max_tokens if max_length is None else max_length
         chunk = length if max_chunk is None else max_chunk
         limits = Limits(max_tokens, max_sequences, length, chunk, page_size, max_rollback)
-        self.max_length, self.page_size = limits.max_length, limits.page_size
-        self.dtype = parse_dtype(dtype)
-        self.device = torch.empty(0, device=device).device
-        with torch.inference_mode(False):
-            self._storage = Storage(layers, limits, self.dtype, self.device)
-            self._sequences = Sequences(
-                self._storage.tables, limits.max_sequences, limits.max_length, limits.page_size
-            )
-            self._builder = StepBuilder(self._sequences, self.device)
+        self._allocate(layers, limits, parse_dtype(dtype), torch.empty(0, device=device).device)
+
+    @torch.inference_mode(False)
+    def _allocate(
+        self,
+        layers: Sequence[Layer],
+        limits: Limits,
+        dtype: torch.dtype | str,
+        device: torch.device,
+        sequences: Sequences | None = None,
+    ) -> None:
+        self._limits, self.max_length, self.page_size = limits, limits.max_length, limits.page_size
+        self.dtype, self.device, self._on_gpu = dtype, device, device.type == "cuda"
+        self._storage = Storage(layers, limits, dtype, device)
         self.layers = self._storage.layers
-        self._transfers = Transfers(self._storage.tables, self.device)
+        self._sequences = sequences or Sequences(self._storage.life_cycles, limits)
+        self._builder = StepBuilder(self._sequences, device)
+        self._transfers = Transfers(self._sequences.tables, device)
         self._host_copies: dict[Hashable, list[list[Tensor]]] = {}
         self._step: Step | None = None
         self._step_lost_pages = False
         self._steps = 0
         self._can_copy = False
+
+    def __copy__(self) -> NoReturn:
+        raise TypeError(
+            "copy.copy: two caches cannot share their pools; use copy.deepcopy, or fork a sequence"
+        )
+
+    def __getstate__(self) -> tuple[int, snapshot.Snapshot]:
+        self._transfers.finish()
+        host_copies = {
+            name: [list(map(snapshot.as_bytes, part)) for part in host]
+            for name, host in self._host_copies.items()
+        }
+        return snapshot.VERSION, snapshot.Snapshot(
+            self.layers, self._limits, self.dtype, torch.empty(0, device=self.device),
+            self._sequences, list(map(snapshot.read_pages, self._in_use())), host_copies,
+            self._steps, self._builder.tables_prepared,
+        )  # fmt: skip
+
+    def __setstate__(self, state: object) -> None:
+        saved = snapshot.checked(state)
+        device = saved.on_device.device
+        self._allocate(saved.layers, saved.limits, saved.dtype, device, saved.sequences)
+        self._steps, self._builder.tables_prepared = saved.steps, saved.tables_prepared
+        for selection, contents in zip(self._in_use(), saved.contents, strict=True):
+            snapshot.write_pages(selection, contents)
+        for name, outline in self._sequences.offloaded.items():
+            host = self._transfers.host_copy(self._selections(0, outline.columns))
+            for tensor, data in zip(chain(*host), chain(*saved.host_copies[name]), strict=True):
+                snapshot.as_bytes(tensor).copy_(data)
+            self._host_copies[name] = host
+
+    def _in_use(self) -> list[Selection]:
+        pages = [np.flatnonzero(table.holders) for table in self._sequences.tables]
+        rows = np.array([*self._sequences.rows.values()], np.int64)
+        paged = zip(self._storage.page_tensors, pages, strict=True)
+        return [*paged, (self._storage.state_tensors, rows)]
 
     # A step
 
@@ -76,20 +122,26 @@ class PagedKVCache:
         self._refuse_capture("begin_step")
         if pad_to is not None:
             require_integers("begin_step", 0, pad_to=pad_to)
+            require_at_most("begin_step", "pad_to", pad_to, MAX_COUNT)
             pad_to = int(pad_to)
-            self._builder.padded_frame(pad_to)  # may run out of memory, so before any change
         if self._transfers.in_flight:
             rows = self._sequences.rows
             self._transfers.settle([rows[name] for name in tokens if name in rows])
-        appended = self._with_room(lambda: self._sequences.append(tokens, pad_to))
+        plan = self._with_room(lambda: self._sequences.plan(tokens))
+        if pad_to is not None and plan.tokens > pad_to:
+            raise ValueError(
+                f"begin_step: pad_to must be at least the step's {plan.tokens} tokens, got {pad_to}"
+            )
+        frame = self._builder.prepare(plan, pad_to)
         self._end_step()
 
-        for tensors, pairs in zip(self._storage.page_tensors, appended.copies, strict=True):
+        placed = self._sequences.append(plan)
+        for tensors, pairs in zip(self._storage.page_tensors, placed.copies, strict=True):
             copy_pages(tensors, tensors, pairs)
-        if appended.started and (states := self._storage.state_tensors):
-            self._transfers.settle(appended.started)
-            torch._foreach_zero_([state[row] for row in appended.started for state in states])
-        self._step = self._builder.build(tuple(tokens), appended, pad_to)
+        if plan.started and (states := self._storage.state_tensors):
+            self._transfers.settle(plan.started)
+            torch._foreach_zero_([state[row] for row in plan.started for state in states])
+        self._step = self._builder.build(tuple(tokens), plan, placed, frame, pad_to is not None)
         self._steps += 1
         return self._step
 
@@ -121,7 +173,7 @@ class PagedKVCache:
         absorbed query and needs `softmax_scale`. Padded rows give zeros.
         """
         pool, index = self._place("attend", step, layer)
-        table = self._storage.tables[pool.table]
+        table = self._sequences.tables[pool.table]
         options = Options(softmax_scale, window or table.window, table.sink_tokens, softcap, sinks)
         pool.check(query, step.positions.shape[0], options)
         if window is not None and not (
@@ -146,6 +198,8 @@ class PagedKVCache:
         """
         pool, index = self._place("view", step, layer)
         step._used = True
+        if not torch.compiler.is_compiling() and not self._capturing():
+            self._builder.clear_stale_entries()
         table, slots = step._tables[pool.table], step._slots[pool.table]
         scale, offset = (len(pool.layers), index) if contiguous else (1, 0)
         if contiguous:
@@ -167,8 +221,8 @@ class PagedKVCache:
             seq_lens=step.seq_lens,
             query_starts=step.starts,
             slots=slots,
-            window=self._storage.tables[pool.table].window,
-            sink_tokens=self._storage.tables[pool.table].sink_tokens,
+            window=self._sequences.tables[pool.table].window,
+            sink_tokens=self._sequences.tables[pool.table].sink_tokens,
         )
 
     def state(self, step: Step, layer: int) -> LayerState:
@@ -260,7 +314,7 @@ class PagedKVCache:
     def stats(self) -> CacheStats:
         """Counts so far, and each pool's pages and bytes. Does not wait for the device."""
         resident = len(self._sequences.rows)
-        used = [self._transfers.used_pages(table) for table in range(len(self._storage.tables))]
+        used = [self._transfers.used_pages(table) for table in range(len(self._sequences.tables))]
         saved = [x for host in self._host_copies.values() for part in host for x in part]
         return CacheStats(
             steps=self._steps,
@@ -269,6 +323,8 @@ class PagedKVCache:
             offloaded_sequences=len(self._host_copies),
             offloaded_bytes=sum(x.nbytes for x in saved),
             pools=tuple(self._storage.stats(used, resident)),
+            index_bytes=self._builder.nbytes,
+            host_index_bytes=self._sequences.nbytes + self._builder.host_nbytes,
         )
 
     def warm(self, input_dtype: torch.dtype | None = None) -> None:
@@ -294,7 +350,7 @@ class PagedKVCache:
         self._note_loss(target for target, source in sources.items() if target != source)
         if self._storage.states and sources:
             self._note_copy([*sources, *sources.values()])
-            targets, origins = self._builder.upload(target_rows + source_rows).chunk(2)
+            targets, origins = self._builder.upload(np.array(target_rows + source_rows)).chunk(2)
             for state in self._storage.state_tensors:
                 state[targets] = state[origins]
 
@@ -333,7 +389,7 @@ class PagedKVCache:
         self._step, self._step_lost_pages = None, False
 
     def _capturing(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
 
     def _refuse_capture(self, call: str) -> None:
         if self._capturing():
@@ -348,6 +404,11 @@ class PagedKVCache:
         # Comparing the steps themselves would tie a compiled graph to one of them.
         if self._step is None or step.positions is not self._step.positions:
             raise ValueError(f"{call}: step must be this cache's current step, got another cache's")
+        if not step._can_be_captured and not torch.compiler.is_compiling() and self._capturing():
+            raise ValueError(
+                f"{call}: a captured step needs pad_to, as the tables of other steps move when "
+                "their sequences grow"
+            )
 
     def _place(self, call: str, step: Step, layer: int) -> tuple[Pool, int]:
         self._check_step(call, step)

@@ -82,6 +82,8 @@ class RecurrentLayer:
                 "RecurrentLayer: shapes must be a list of shapes, such as [(16, 64)], "
                 f"got {self.shapes!r}"
             )
+        if not isinstance(self.dtype, torch.dtype):
+            raise ValueError(f"RecurrentLayer: dtype must be a torch.dtype, got {self.dtype!r}")
         object.__setattr__(self, "shapes", tuple(tuple(shape) for shape in self.shapes))
         for shape in self.shapes:
             for size in shape:

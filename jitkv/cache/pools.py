@@ -200,3 +200,9 @@ class LatentPool(Pool):
         ops.gather(*self.caches, None, table, starts, key, None, *cache, first)
         # SDPA's fused kernels want K and V equally wide.
         return key, key
+
+
+def new_pool(kind: PagedLayer, layers: tuple[int, ...], memory: Memory) -> Pool:
+    if isinstance(kind, LatentLayer):
+        return LatentPool(kind, layers, memory)
+    return AttentionPool(kind, layers, memory)

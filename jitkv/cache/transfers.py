@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .entries import NOTHING
 from .table import PageTable
 
 ops = torch.ops.jitkv
@@ -97,9 +98,14 @@ class Transfers:
                 table.release(pages)
         del self.in_flight[:count]
 
+    def finish(self) -> None:
+        """Wait on the host for every copy, so that it may read the host tensors."""
+        self.settle()
+        if self._stream is not None:
+            self._stream.synchronize()
+
     def used_pages(self, table: int) -> int:
         """How many of a table's pages a sequence holds."""
-        holders = self._tables[table].holders.copy()
-        for transfer in self.in_flight:
-            holders[transfer.pages[table]] -= 1
-        return int(np.count_nonzero(holders))
+        copied = np.concatenate([NOTHING, *(each.pages[table] for each in self.in_flight)])
+        own = self._tables[table]
+        return own.pages - own.free_count - len(own.abandoned(copied))

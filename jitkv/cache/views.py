@@ -51,7 +51,11 @@ class PoolStats:
 
 @dataclass(frozen=True)
 class CacheStats:
-    """`tables_prepared` counts the times that a step's indices were worked out for a table."""
+    """`tables_prepared` counts the times that a step's indices were worked out for a table.
+
+    `bytes` is all of the cache's memory on its device: the pools, and `index_bytes` for the page
+    tables and a step's tensors. `host_index_bytes` is the bookkeeping in host memory.
+    """
 
     steps: int
     tables_prepared: int
@@ -59,10 +63,12 @@ class CacheStats:
     offloaded_sequences: int
     offloaded_bytes: int
     pools: tuple[PoolStats, ...]
+    index_bytes: int = 0
+    host_index_bytes: int = 0
 
     @property
     def bytes(self) -> int:
-        return sum(pool.bytes for pool in self.pools)
+        return self.index_bytes + sum(pool.bytes for pool in self.pools)
 
     @property
     def used_bytes(self) -> int:

@@ -8,18 +8,20 @@ import torch
 
 from ..build import store, target
 from ..ops.recording import sources_of
+from .indices import warm_batched_copy
 from .layers import LatentLayer, RecurrentLayer
 from .pools import Options, Requests, ops
 from .storage import Storage
 from .transfers import copy_pages
 
-_REQUESTS = 2
+_REQUESTS, _COLUMNS = 2, 2
 
 
 def warm(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
     def calls() -> None:
         _warm_layers(storage, dtype, device)
         warm_copies(storage)
+        warm_batched_copy(device)
 
     if device.type != "meta":  # side by side; the calls alone would build one at a time
         store.ensure_all(sources_of(calls, target.of_device(device)))
@@ -43,12 +45,12 @@ def _warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> 
         if isinstance(layer, RecurrentLayer):
             continue
         pool, index = storage.places[number]
-        table = starts.new_full((_REQUESTS, storage.tables[pool.table].width), -1)
+        table = starts.new_full((_REQUESTS, _COLUMNS), -1)
         key_size, value_size = pool.key_size, pool.value_size
         if isinstance(layer, LatentLayer):
             key_size, value_size = layer.latent_size, layer.rotary_size
         key, value = (like.new_zeros(_REQUESTS, pool.heads, n) for n in (key_size, value_size))
-        ops.compute_slots(table, no_rows, zeros, slots, storage.tables[pool.table].page_size)
+        ops.compute_slots(table, no_rows, zeros, slots, storage.page_size)
         pool.write(index, key, value, slots)
         pool.gather(index, table, starts, zeros, _REQUESTS, like)
 

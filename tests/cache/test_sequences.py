@@ -1,7 +1,5 @@
 """Forks, truncation, offloading, and what the cache refuses."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -114,15 +112,6 @@ def test_a_failed_copy_loses_nothing(call, monkeypatch):
     twin.step({"a": 1})
 
 
-def test_a_deep_copy_is_independent():
-    twin = Twin([FULL, WINDOW, RECURRENT])
-    twin.step({"a": 21})
-    twin.step({"a": 1})
-    other = copy.deepcopy(twin)
-    for each in (twin, other, twin, other):
-        each.step({"a": 1})
-
-
 def test_a_cache_made_in_inference_mode_works_outside_it():
     with torch.inference_mode():
         twin = Twin([FULL, RECURRENT])
@@ -153,7 +142,7 @@ REFUSALS = [
     (lambda c: c.begin_step({"a": 0}), ValueError, "count of 'a' must be an integer of at least 1"),
     (lambda c: c.begin_step({"a": 1.5}), ValueError, "got 1.5"),
     (lambda c: c.begin_step({"a": 3}, pad_to=2), ValueError, "pad_to must be at least"),
-    (lambda c: c.begin_step({"new": 1}, pad_to=2**56), RuntimeError, "alloc|overflow"),
+    (lambda c: c.begin_step({"new": 1}, pad_to=2**56), ValueError, "pad_to must be at most"),
     (lambda c: c.begin_step({"a": 1, "away": 1}), ValueError, "'away' is offloaded"),
     (lambda c: c.fork("away", "new"), ValueError, "'away' is offloaded"),
     (lambda c: c.fork("a", "away"), ValueError, "already"),

@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 from jitkv import OutOfPages, RecurrentLayer
 
 from .dense import Twin
+from .test_copying import COPIERS
 from .test_steps import FULL, RECURRENT, SINKS, WINDOW
 
 MAX_TOKENS, MAX_SEQUENCES, MAX_LENGTH, MAX_CHUNK, MAX_ROLLBACK = 80, 4, 60, 12, 2
@@ -120,6 +121,10 @@ class Machine(RuleBasedStateMachine):
         for known in (self.resident, self.away, self.floor):
             known.pop(name, None)
 
+    @rule(how=st.sampled_from(sorted(COPIERS)))
+    def carry_on_with_a_copy(self, how):
+        self.cache = self.twin.cache = COPIERS[how](self.cache)
+
     @invariant()
     def lengths_agree(self):
         lengths = {name: self.cache.length(name) for name in NAMES if name in self.cache}
@@ -127,10 +132,10 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_held_or_free(self):
-        for index, table in enumerate(self.cache._storage.tables):
+        for index, table in enumerate(self.cache._sequences.tables):
             copying = [each.pages[index] for each in self.cache._transfers.in_flight]
-            held = np.concatenate([table.cells[table.cells >= 0], *copying])
-            assert np.array_equal(table.holders, np.bincount(held, minlength=table.pages))
+            held = np.concatenate([table.values[table.values >= 0], *copying])
+            assert np.array_equal(table.holders[:-1], np.bincount(held, minlength=table.pages))
             free = table._free[: table.free_count]
             assert sorted([*free, *set(held)]) == list(range(table.pages))
 

@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
@@ -39,15 +39,60 @@ def _filled_cache(windows: list[int | None], length: int, device: torch.device) 
     return cache
 
 
-def _begin_step_us(cache: PagedKVCache) -> float:
-    names, times = [f"request {number}" for number in range(SEQUENCES)], []
+def _short_sequences(sequences: int, max_length: int, device: torch.device) -> PagedKVCache:
+    """Of about 400 tokens, in the same pools whatever `max_length` is."""
+    cache = PagedKVCache([AttentionLayer(1, 8)], 2**21, sequences, max_length, device=device)
+    cache.begin_step({f"request {number}": 392 + number % 16 for number in range(sequences)})
+    return cache
+
+
+def _median_us(cache: PagedKVCache, prepare: Callable[[list[str]], Call]) -> float:
+    """`prepare` takes the sequences' names, never in the same order twice."""
+    names, times = [f"request {number}" for number in range(cache.stats().sequences)], []
     for turn in range(TIMED_STEPS):
-        tokens = dict.fromkeys(names[turn:] + names[:turn], 1)  # never the same order twice
+        call = prepare(names[turn:] + names[:turn])
         synchronize(cache.device)
         start = time.perf_counter()
-        cache.begin_step(tokens)
+        call()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
+
+
+def _begin_step_us(cache: PagedKVCache, pad_to: int | None = None) -> float:
+    return _median_us(
+        cache, lambda names: partial(cache.begin_step, dict.fromkeys(names, 1), pad_to)
+    )
+
+
+def _reorder_us(cache: PagedKVCache) -> float:
+    return _median_us(
+        cache, lambda names: partial(cache.reorder, dict(pairwise(names + names[:1])))
+    )
+
+
+def _limit_cases(device: torch.device) -> Iterator[Case]:
+    """Time must follow the sequences, and not `max_length`."""
+
+    def contender(measure: Callable[[PagedKVCache], float], max_length: int, count: int) -> Call:
+        return lambda: measure(_short_sequences(count, max_length, device))
+
+    for count in (SEQUENCES, 10 * SEQUENCES):
+        calls: dict[str, Callable[[PagedKVCache], float]] = {
+            "begin_step": _begin_step_us,
+            "padded begin_step": partial(_begin_step_us, pad_to=count),
+            "reorder": _reorder_us,
+        }
+        for name, measure in calls.items():
+            yield Case(
+                group=f"{name} at 400 tokens, by max_length",
+                size=f"{count} sequences",
+                setup=partial(int, count),
+                contenders={
+                    "jitkv 8192": partial(contender, measure, 8192),
+                    "jitkv 2^20": partial(contender, measure, 2**20),
+                },
+                methods=(SELF_TIMED,),
+            )
 
 
 @functools.cache
@@ -131,6 +176,7 @@ def cases(device: torch.device) -> Iterator[Case]:
                 contenders={"jitkv": lambda cache: partial(_begin_step_us, cache)},
                 methods=(SELF_TIMED,),
             )
+    yield from _limit_cases(device)
     if find_spec("transformers") is None:
         return
 

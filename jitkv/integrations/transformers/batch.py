@@ -53,7 +53,9 @@ class Batch:
         self.remove_columns(0)
 
         counts = enumerate(real.sum(1).tolist())
-        self.step = self.cache.begin_step({row: count for row, count in counts if count})
+        # Only padded steps keep their shapes as sequences grow, which a compiled decode step needs.
+        pad_to = size if new_columns == 1 and real.all() else None
+        self.step = self.cache.begin_step({row: count for row, count in counts if count}, pad_to)
         self.size, self.kept_rows = size, None
         if not real.all():
             self.kept_rows = torch.from_numpy(np.flatnonzero(real)).to(self.cache.device)
