@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .build.errors import BuildError
-from .ops.aliasing import unalias
 from .ops.attention import compute_slots, decode, decode_into, decode_mla, decode_mla_into
 from .ops.copies import batched_copy, copy_pages, pinned_empty
-from .ops.faults import check
 from .ops.gather import gather
+from .ops.planning.faults import check
+from .ops.tracing.aliasing import unalias
 from .ops.writes import rotary_write, write, write_quantized
 
 if TYPE_CHECKING:

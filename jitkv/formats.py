@@ -1,17 +1,18 @@
-"""The element formats that kernels know."""
+"""The formats that a cache can hold. Their C++ side is templates/common/codec.h."""
 
 import enum
+from dataclasses import dataclass, replace
 
 import torch
 
-# DeepSeek's rows: the latent in fp8, its scales, and then the rotary part, if any, in bf16.
-TILED_ROWS = "fp8_ds_mla"
-LATENT_WIDTH, ROTARY_WIDTH = 512, 64
-TILED_LATENT_BYTES, TILED_ROW_BYTES = 528, 656
+from .layout import Geometry, LayoutError
+
+# DeepSeek's MLA rows: a latent, and a rotary (RoPE) part.
+LATENT_DIM, ROPE_DIM = 512, 64
 
 
 class Format(enum.Enum):
-    """As in templates/common/format.h. A BITS format is any type of that width in a plain copy."""
+    """An element's type, as in templates/common/format.h. BITS is any type in a plain copy."""
 
     FLOAT32 = torch.float32
     FLOAT16 = torch.float16
@@ -26,24 +27,83 @@ class Format(enum.Enum):
 
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# The 8-bit cache dtypes, and the largest value of each.
+# The 8-bit element types, and the largest value of each.
 LARGEST = {
     torch.float8_e4m3fn: 448.0,
     torch.float8_e4m3fnuz: 240.0,
     torch.float8_e5m2: 57344.0,
     torch.int8: 127.0,
 }
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """A row of elements of one dtype. Quantised ones have their scales in tensors of their own."""
+
+    name: str
+    dtype: torch.dtype  # of a tensor that holds it; uint8 always can too
+
+    # Whether a row holds MLA's latent and RoPE part, each in a way of its own.
+    is_latent = False
+
+    @property
+    def takes_scales(self) -> bool:
+        return self.dtype in LARGEST
+
+    @property
+    def argument(self) -> str | None:
+        """The `cache_dtype` that an op needs to read a tensor of `dtype` as this."""
+        return self.name if self.dtype == torch.uint8 else None
+
+    def row_size(self, *head_dims: int) -> int:
+        """The elements of `dtype` in a row with parts of these sizes."""
+        return sum(head_dims)
+
+    def parts(self, rows: Geometry) -> list[Geometry]:
+        """Where the values lie in `rows`, which has the tensor's own dtype."""
+        return [rows if rows.dtype == self.dtype else rows.reinterpret(self.dtype)]
+
+
+class DeepSeekRows(CacheFormat):
+    """The latent in fp8, an fp32 scale for each 128 of it, and any RoPE part in bf16."""
+
+    is_latent = True
+    _SCALE_BLOCK, _LATENT_BYTES, _ROW_BYTES = 128, 528, 656
+
+    def row_size(self, *head_dims: int) -> int:
+        if head_dims not in ((LATENT_DIM, ROPE_DIM), (LATENT_DIM, 0)):
+            raise ValueError(
+                f"dtype {self.name!r} needs latent_size {LATENT_DIM} and rotary_size {ROPE_DIM} "
+                f"or 0, got {' and '.join(map(str, head_dims))}"
+            )
+        return self._ROW_BYTES if head_dims[1] else self._LATENT_BYTES
+
+    def parts(self, rows: Geometry) -> list[Geometry]:
+        if rows.dim.run(1) not in (self._LATENT_BYTES, self._ROW_BYTES) or rows.dim.inner > 1:
+            expected = f"rows of {self._ROW_BYTES} or {self._LATENT_BYTES} adjacent bytes"
+            raise LayoutError(expected, f"{rows.head_dim} with stride {rows.dim.stride}")
+        rows.reinterpret(torch.float32)  # checks the scales' alignment
+        codes = rows.narrow(0, LATENT_DIM)
+        latent = replace(codes, dtype=torch.float8_e4m3fn, scale_block=self._SCALE_BLOCK)
+        if rows.head_dim == self._LATENT_BYTES:
+            return [latent]
+        return [latent, rows.narrow(self._LATENT_BYTES, 2 * ROPE_DIM).reinterpret(torch.bfloat16)]
+
+
+def dtype_name(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 CACHE_DTYPES = (*FLOAT_DTYPES, *LARGEST)
+FORMATS = {dtype_name(dtype): CacheFormat(dtype_name(dtype), dtype) for dtype in CACHE_DTYPES}
+FORMATS["fp8_ds_mla"] = DeepSeekRows("fp8_ds_mla", torch.uint8)
+
+
+def format_named(argument: str, dtype: torch.dtype | str) -> CacheFormat:
+    if dtype_name(dtype) not in FORMATS:
+        raise ValueError(f"{argument} must be one of {', '.join(FORMATS)}, got {dtype!r}")
+    return FORMATS[dtype_name(dtype)]
 
 
 def bits_format(itemsize: int) -> Format:
     return {1: Format.BITS8, 2: Format.BITS16, 4: Format.BITS32}[itemsize]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def cache_dtype_name(cache_dtype: torch.dtype | str | None) -> str | None:
-    """`cache_dtype` as the ops' schemas take it."""
-    return dtype_name(cache_dtype) if isinstance(cache_dtype, torch.dtype) else cache_dtype

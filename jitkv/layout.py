@@ -90,7 +90,7 @@ class Geometry:
     token: Axis
     head: Axis
     dim: Axis
-    has_tile_scales: bool = False  # DeepSeek's rows: four fp32 scales follow the 512 values
+    scale_block: int = 0  # if not 0, the values are followed by an fp32 scale for this many of them
 
     @property
     def page_size(self) -> int:
@@ -101,7 +101,7 @@ class Geometry:
         return self.head.size
 
     @property
-    def width(self) -> int:
+    def head_dim(self) -> int:
         return self.dim.size
 
     def narrow(self, start: int, width: int) -> "Geometry":

@@ -1,11 +1,13 @@
 """Makes one self-contained source file from a shell template and the headers it includes."""
 
 import functools
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .kernels import header_of
 from .spec import KernelSpec, Member
 from .target import CPU, Target
 
@@ -14,7 +16,8 @@ if TYPE_CHECKING:
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
 _SUFFIXES = {"cuda": "cu", "hip": "hip", "cpu": "cpp"}
-_INCLUDE = re.compile(r'^#include "([\w./]+)".*\n', re.MULTILINE)
+_INCLUDE = re.compile(r'^#include "([\w./]+)".*$', re.MULTILINE)
+_ROOT = '"@/'  # how a #line names the templates' folder
 
 
 @dataclass(frozen=True)
@@ -32,19 +35,21 @@ class Source:
         return _SUFFIXES[self.target.platform]
 
     def ingredients(self) -> list[str]:
-        shells = [] if self.uses_torch else [f"module.{self.suffix}.j2", "module.j2"]
-        return [self.code, repr(self.members), *map(_read, shells)]
+        return [self.code, repr(self.members), "" if self.uses_torch else _read("module.j2")]
 
     def render(self) -> str:
+        # The key leaves out where the package lies.
+        code = self.code.replace(_ROOT, json.dumps(f"{TEMPLATES}/", ensure_ascii=False)[:-1])
         if self.uses_torch:
-            return self.code
-        shell = _environment().get_template(f"module.{self.suffix}.j2")
-        return shell.render(name=self.name, code=self.code, members=self.members)
+            return code
+        shell = _environment().get_template("module.j2")
+        return shell.render(name=self.name, code=code, members=self.members)
 
 
 def kernel_source(spec: KernelSpec) -> Source:
     platform = spec.target.platform
-    path = f"kernels/{spec.name}.{'gpu' if spec.target.is_gpu else 'cpu'}.h"
+    if not (path := header_of(spec.name, platform)):
+        raise ValueError(f"this version of jitkv has no kernel {spec.name} for {spec.target.arch}")
     return Source(spec.name, spec.target, _with_includes(path, platform), spec.members)
 
 
@@ -55,23 +60,31 @@ def dispatcher_source() -> Source:
 
 @functools.cache
 def _with_includes(path: str, platform: str) -> str:
-    """Inlines quoted includes, each once. "platform/x.h" is the target platform's x.h."""
+    """Inlines quoted includes, each once. "arch/x.h" is the target platform's x.h.
+
+    The compiler so gets the very text that was hashed, and #line makes it cite the real files.
+    """
     seen = set()
 
     def expand(name: str) -> str:
-        if re.fullmatch(r"platform/[^/]+", name):
+        if re.fullmatch(r"arch/[^/]+", name):
             name = name.replace("/", f"/{platform}/")
         if name in seen:
             return ""
         seen.add(name)
-        return _INCLUDE.sub(lambda match: expand(match[1]), _read(name))
+
+        def include(match: re.Match[str]) -> str:
+            next_line = match.string.count("\n", 0, match.start()) + 2
+            return f'{expand(match[1])}#line {next_line} {_ROOT}{name}"'
+
+        return f'#line 1 {_ROOT}{name}"\n' + _INCLUDE.sub(include, _read(name))
 
     return expand(path)
 
 
 @functools.cache
 def _read(name: str) -> str:
-    return (TEMPLATES / name).read_text(encoding="utf-8").replace("#pragma once\n", "")
+    return (TEMPLATES / name).read_text(encoding="utf-8").replace("#pragma once", "")
 
 
 @functools.cache

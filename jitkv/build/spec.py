@@ -33,7 +33,7 @@ class Member:
 
 @dataclass(frozen=True)
 class KernelSpec:
-    name: str  # the stem of a file in templates/kernels
+    name: str  # in kernels.py
     target: Target
     members: tuple[Member, ...]
 

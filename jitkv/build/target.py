@@ -13,7 +13,7 @@ _OLDEST_SM = 80
 
 @dataclass(frozen=True)
 class Target:
-    platform: str  # "cuda", "hip" or "cpu": the folder under templates/platform
+    platform: str  # "cuda", "hip" or "cpu": the folder under templates/arch
     arch: str  # "sm_90", "gfx942", "cpu"
     runtime_major: int = 0  # of CUDA or HIP
 
@@ -22,7 +22,7 @@ class Target:
         return self.platform != "cpu"
 
     @property
-    def wave_size(self) -> int:
+    def warp_size(self) -> int:
         return {"cuda": 32, "hip": 64, "cpu": 1}[self.platform]
 
 

@@ -6,10 +6,11 @@ import zlib
 from typing import Any
 
 from . import target
-from .render import TEMPLATES, Source, kernel_source
+from .kernels import HEADERS
+from .render import Source, kernel_source
 from .spec import KernelSpec, Member
 
-_VERSION = 1
+_VERSION = 2
 _MAX_BYTES = 1 << 16
 
 
@@ -34,6 +35,6 @@ def decode(ticket: str) -> Source:
         spec = KernelSpec(name, target.named(str(arch)), tuple(map(member, members)))
     except (ValueError, TypeError, zlib.error, RecursionError) as error:
         raise ValueError(f"not a kernel's description; copy all of it ({error})") from None
-    if version != _VERSION or not any(TEMPLATES.glob(f"kernels/{name}.*.h")):
+    if version != _VERSION or name not in HEADERS:
         raise ValueError(f"this description of kernel {name} is from another version of jitkv")
     return kernel_source(spec)

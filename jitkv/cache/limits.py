@@ -3,10 +3,10 @@
 import dataclasses
 import math
 
+from ..ops.arguments.caches import MAX_HEADS, MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
+from ..ops.arguments.views import ACCESS_BYTES
 from ..ops.attention.launch import MAX_HEAD_SIZE
 from ..ops.attention.requests import MAX_COUNT
-from ..ops.caches import MAX_HEADS, MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
-from ..ops.views import ACCESS_BYTES
 from .layers import LatentLayer, PagedLayer, require_integers
 
 _MAX_INTEGER = (1 << 63) - 1

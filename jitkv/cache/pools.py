@@ -10,16 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import LATENT_WIDTH, ROTARY_WIDTH, TILED_LATENT_BYTES, TILED_ROW_BYTES, TILED_ROWS
+from ..formats import FORMATS, dtype_name
 from .layers import AttentionLayer, LatentLayer, PagedLayer
 from .step import keep_in_place
 
 ops = torch.ops.jitkv
-
-_TILED_ROW_BYTES = {
-    LatentLayer(LATENT_WIDTH, ROTARY_WIDTH): TILED_ROW_BYTES,
-    LatentLayer(LATENT_WIDTH, 0): TILED_LATENT_BYTES,
-}
 
 
 class Options(NamedTuple):
@@ -148,14 +143,10 @@ class LatentPool(Pool):
         super().__init__(layers, memory)
         dtype = memory.dtype
         self.heads, self.value_size = 1, kind.latent_size
-        self.key_size = width = kind.latent_size + kind.rotary_size
-        if isinstance(dtype, str):
-            if kind not in _TILED_ROW_BYTES:
-                raise ValueError(
-                    f"PagedKVCache: dtype {dtype!r} needs latent_size 512 and rotary_size 64 or 0, "
-                    f"got {kind.latent_size} and {kind.rotary_size}"
-                )
-            self.cache_dtype, dtype, width = TILED_ROWS, torch.uint8, _TILED_ROW_BYTES[kind]
+        self.key_size = kind.latent_size + kind.rotary_size
+        format = FORMATS[dtype_name(dtype)]
+        self.cache_dtype, dtype = format.argument, format.dtype
+        width = format.row_size(kind.latent_size, kind.rotary_size)
         self._allocate([(width,)], dtype)
 
     def check(self, query: Tensor, rows: int, options: Options) -> None:

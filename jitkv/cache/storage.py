@@ -7,23 +7,18 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..formats import CACHE_DTYPES, TILED_ROWS, dtype_name
+from ..formats import format_named
 from .layers import Layer, PagedLayer, RecurrentLayer
 from .limits import Limits, check_layer, check_page_bytes
 from .pools import Memory, Pool, new_pool, pool_kind
 from .step import keep_in_place
 from .views import PoolStats
 
-DTYPE_NAMES = (*map(dtype_name, CACHE_DTYPES), TILED_ROWS)
-
 
 def parse_dtype(dtype: torch.dtype | str) -> torch.dtype | str:
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPE_NAMES:
-        raise ValueError(
-            f"PagedKVCache: dtype must be one of {', '.join(DTYPE_NAMES)}, got {dtype!r}"
-        )
-    return name if name == TILED_ROWS else getattr(torch, name)
+    """A dtype, or the name of a format that is none."""
+    format = format_named("PagedKVCache: dtype", dtype)
+    return format.argument or format.dtype
 
 
 class Storage:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..cache import CacheStats
-from ..cache.storage import DTYPE_NAMES
+from ..formats import FORMATS
 from ._device import add_device_argument, chosen_device
 
 _PREFILL_CHUNK = 1024
@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
     add_device_argument(parser)
     parser.add_argument(
-        "--dtype", choices=DTYPE_NAMES[:3], help="default: the model's own on a GPU, else float32"
+        "--dtype", choices=[*FORMATS][:3], help="default: the model's own on a GPU, else float32"
     )
-    parser.add_argument("--cache-dtype", choices=DTYPE_NAMES, help="default: the model's")
+    parser.add_argument("--cache-dtype", choices=FORMATS, help="default: the model's")
     parser.add_argument("--compile", action="store_true", help="compile the decode step, on a GPU")
 
 

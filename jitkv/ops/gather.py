@@ -1,98 +1,81 @@
 """gather: requests' tokens out of their pages into dense rows, dequantised."""
 
-import torch
+from torch import Tensor
 
 from ..build.params import Params
-from ..build.program import Int
-from ..formats import cache_dtype_name
-from .call import Call
-from .operand import Operand
-from .registry import CACHE, TABLE, op
-from .sides import Side, both_params, resolve_sides, token_lanes
-from .views import check_writable, index_params, table_params
+from .arguments.caches import CacheArguments
+from .arguments.kv import KvOperand, both_params, resolve_operands, token_lanes
+from .arguments.views import TableArguments, check_writable, index_params, table_params
+from .planning import CacheDtype, Call, Dynamic, Operand, Written
+from .registry import op, plans
 
 _LOADS_IN_FLIGHT = 4
 _LANES_PER_LINE = 8  # of 16 bytes each
 
 
+@op()
 def gather(
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor | None,
-    page_table: torch.Tensor,
-    starts: torch.Tensor,
-    key_out: torch.Tensor,
-    value_out: torch.Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    page_table: Tensor,
+    starts: Tensor,
+    key_out: Written[Tensor],
+    value_out: Written[Tensor] | None,
     layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: torch.dtype | str | None = None,
-    page_scale: int = 1,
-    page_offset: int = 0,
-    key_scale: torch.Tensor | None = None,
-    value_scale: torch.Tensor | None = None,
-    first: torch.Tensor | None = None,
+    layer: Dynamic = 0,
+    cache_dtype: CacheDtype = None,
+    page_scale: Dynamic = 1,
+    page_offset: Dynamic = 0,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    first: Tensor | None = None,
 ) -> None:
     """Reads tokens `first[r]...` of request r into rows `starts[r]:starts[r + 1]` of the outputs.
 
-    Values are multiplied by their scales. An entry e of `page_table` means page
-    `e * page_scale + page_offset`; a negative one reads as zeros. Other rows are left alone.
+    Values are multiplied by their scales. A negative table entry reads as zeros.
+
+    Args:
+        key_cache, value_cache: the pages, with the axes that `layout` names and any strides.
+            `value_cache` is None if `key_cache` holds V too.
+        layout, layer: the caches' axes, and the index along an `L` axis.
+        cache_dtype: what a uint8 cache holds.
+        page_table: int32 or int64 [requests, columns].
+        page_scale, page_offset: a table entry e means page `e * page_scale + page_offset`.
+        starts: int32 or int64 [requests + 1].
+        key_out, value_out: [rows, heads, head size], in fp32, fp16, bf16 or the cache's dtype.
+            Rows of no request are left alone.
+        key_scale, value_scale: fp32, for an 8-bit cache: one element, [heads], [pages, 1, heads]
+            or [pages, page_size, heads].
+        first: int32 or int64 [requests]; by default zeros.
     """
-    torch.ops.jitkv.gather(
-        key_cache, value_cache, page_table, starts, key_out, value_out, layout, layer,
-        cache_dtype_name(cache_dtype), page_scale, page_offset, key_scale, value_scale, first,
-    )  # fmt: skip
 
 
-@op(
-    "gather(Tensor key_cache, Tensor? value_cache, Tensor page_table, Tensor starts, "
-    f"Tensor(a!) key_out, Tensor(b!)? value_out, {CACHE}, {TABLE}, Tensor? key_scale=None, "
-    "Tensor? value_scale=None, Tensor? first=None) -> ()"
-)
+@plans(gather)
 def plan_gather(
     call: Call,
-    key_cache: Operand,
-    value_cache: Operand | None,
-    page_table: Operand,
     starts: Operand,
     key_out: Operand,
     value_out: Operand | None,
-    layout: str,
-    layer: Int,
-    cache_dtype: str | None,
-    page_scale: Int,
-    page_offset: Int,
-    key_scale: Operand | None,
-    value_scale: Operand | None,
     first: Operand | None,
+    cache: CacheArguments,
+    table: TableArguments,
 ) -> None:
-    call.run_on_device_of(
-        key_cache,
-        value_cache,
-        page_table,
-        starts,
-        key_out,
-        value_out,
-        key_scale,
-        value_scale,
-        first,
-    )
-    sides = resolve_sides(
-        call, key_out, value_out, key_cache, value_cache, layout, layer, cache_dtype,
-        key_scale, value_scale, value_name="value_out",
-    )  # fmt: skip
-    cache, rows = sides[0].cache, key_out.shape[0]
-    for side in sides:
-        check_writable(call, side.rows)
-        if side.rows.shape[0] != rows:
-            raise call.error(side.rows.name, f"key_out's {rows} rows", side.rows.shape[0])
-    table = table_params(call, page_table, page_scale, page_offset)
-    requests = page_table.shape[0]
+    call.run_on_device_of(cache.key_cache)
+    operands = resolve_operands(call, key_out, value_out, cache, value_name="value_out")
+    keys, rows = operands[0].cache, key_out.shape[0]
+    for kv in operands:
+        check_writable(call, kv.rows)
+        if kv.rows.shape[0] != rows:
+            raise call.error(kv.rows.name, f"key_out's {rows} rows", kv.rows.shape[0])
+    entries = table_params(call, table)
+    requests = table.page_table.shape[0]
     params = {
         "rows": call.at_run_time(rows),
         "requests": call.at_run_time(requests),
-        "pages": call.at_run_time(cache.pages),
-        "page_size": call.specialise(cache.page_size),
-        "heads": call.specialise(cache.heads),
-        "table": table,
+        "pages": call.at_run_time(keys.pages),
+        "page_size": call.specialise(keys.page_size),
+        "heads": call.specialise(keys.heads),
+        "table": entries,
         "starts": index_params(call, starts, requests + 1),
         "has_first": call.at_run_time(first is not None),
         "first": index_params(call, first, requests) if first else index_params(call, starts),
@@ -100,23 +83,23 @@ def plan_gather(
     if call.debug and starts.tensor is not None and (starts.tensor.diff() < 0).any():
         raise call.error("starts", "numbers that never fall", starts.tensor.tolist())
     if rows and requests:
-        call.launch("gather", {**params, **_thread_params(call, sides)})
+        call.launch("gather", {**params, **_thread_params(call, operands)})
 
 
-def _thread_params(call: Call, sides: list[Side]) -> Params:
+def _thread_params(call: Call, operands: list[KvOperand]) -> Params:
     """A thread takes several vectors, because three dependent loads come before the first."""
     if not call.target.is_gpu:
-        return both_params([side.params(call, 1) for side in sides])
-    counts = [side.cache.width // side.vector(call) for side in sides]
-    most = _LOADS_IN_FLIGHT // len(sides)
+        return both_params([kv.params(call, 1) for kv in operands])
+    counts = [kv.cache.head_dim // kv.vector(call) for kv in operands]
+    most = _LOADS_IN_FLIGHT // len(operands)
     steps = max(n for n in range(1, most + 1) if n == 1 or max(counts) % (n * _LANES_PER_LINE) == 0)
     lanes = max(counts) // steps
-    per_side = [
-        {**side.params(call, side.vector(call)), "steps": -(-count // lanes)}
-        for side, count in zip(sides, counts, strict=True)
+    per_operand = [
+        {**kv.params(call, kv.vector(call)), "steps": -(-count // lanes)}
+        for kv, count in zip(operands, counts, strict=True)
     ]
     return {
-        "token_lanes": token_lanes(sides),
+        "token_lanes": token_lanes(operands),
         "lanes": call.specialise(lanes),
-        **both_params(per_side),
+        **both_params(per_operand),
     }

@@ -23,7 +23,7 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         op = OPS[name]
         self.sources += plan_for(self.target, name, *args, **kwargs).sources()
-        return op.fake(*op.bind(args, kwargs).values()) if op.fake and op.schema.returns else None
+        return op.fake_result(op.bind(args, kwargs)) if op.schema.returns else None
 
 
 def sources_of(calls: Callable[[], object], target: Target) -> list[Source]:

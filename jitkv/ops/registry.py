@@ -1,24 +1,25 @@
-"""Registers planners as `torch.ops.jitkv.*`, and connects them to the dispatcher."""
+"""Registers ops as `torch.ops.jitkv.*`, and connects them to the dispatcher."""
 
 import contextlib
+import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..build import dispatcher, target
-from ..build.program import Opcode, SymFloat, float_bits
-from . import aliasing, faults, snapshots
-from .call import Call, ChooseTarget
-from .operand import Operand
-from .overlaps import Overlaps, is_written
+from .planning import faults
+from .planning.call import Call, ChooseTarget
+from .planning.overlaps import REFUSE, Overlaps, is_written
+from .planning.schema import Written, forwarding, schema_of
+from .tracing import aliasing, snapshots
 
-CACHE = 'str layout="BNHD", SymInt layer=0, str? cache_dtype=None'
-TABLE = "SymInt page_scale=1, SymInt page_offset=0"
-
-Planner = TypeVar("Planner", bound=Callable[..., None])
+Function = TypeVar("Function", bound=Callable[..., Any])
+Arguments = ParamSpec("Arguments")
 
 library = torch.library.Library("jitkv", "DEF")
 library.define("_check() -> ()")  # how the dispatcher ends a call under JITKV_DEBUG
@@ -47,13 +48,13 @@ def choosing_targets(choose: ChooseTarget) -> Iterator[None]:
         dispatcher.forget_plans()
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass
 class Op:
     name: str
     schema: Any
-    planner: Callable[..., None]
-    fake: Callable[..., Any] | None
     overlaps: Overlaps
+    planner: Callable[..., None] = dataclasses.field(init=False)
+    fake: Callable[..., Any] | None = None
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         parameters = self.schema.arguments
@@ -65,8 +66,7 @@ class Op:
 
     def plan(self, arguments: dict[str, Any], choose_target: ChooseTarget) -> dispatcher.Plan:
         call = Call(self.name, choose_target)
-        traced = [_trace(call, *item, index) for index, item in enumerate(arguments.items())]
-        self.planner(call, *traced)
+        self.planner(call, **_taken_by(self.planner, call.trace(arguments)))
         return call.plan()
 
     def on_miss(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,49 +96,106 @@ class Op:
                 raise ValueError(f"jitkv.{self.name}: {on_meta}: {expected}, got meta")
         written = [p.name for p in self.schema.arguments if is_written(p)]
         aliasing.check_traceable(self.name, arguments, written)
-        return self.fake(*arguments.values()) if self.fake else None
+        return self.fake_result(arguments)
+
+    def fake_result(self, arguments: dict[str, Any]) -> Any:
+        return (
+            self.fake(**_taken_by(self.fake, arguments | {"op": self.name})) if self.fake else None
+        )
 
 
 OPS: dict[str, Op] = {}
 
 
-def op(
-    schema: str, fake: Callable[..., Any] | None = None, overlaps: Overlaps | None = None
-) -> Callable[[Planner], Planner]:
-    """Defines an op. Its planner takes a Call and then the arguments, tensors as Operands.
+def op(overlaps: Overlaps = REFUSE) -> Callable[[Function], Function]:
+    """Makes an op of a function that has a signature, a docstring and no body."""
 
-    `fake` takes all the arguments, in order, and makes the op's result while it is being traced.
+    def define(function: Function) -> Function:
+        _define(function.__name__, inspect.signature(function), overlaps)
+        return forwarding(function, getattr(torch.ops.jitkv, function.__name__))
+
+    return define
+
+
+def op_into(
+    returning: Callable[Arguments, Tensor],
+) -> Callable[Concatenate[Tensor, Tensor | None, Arguments], None]:
+    """The twin of an attention op that fills `out` and `lse`."""
+
+    def twin(out: Written[Tensor], lse: Written[Tensor] | None) -> None: ...
+
+    parameters = (inspect.signature(one).parameters.values() for one in (twin, returning))
+    joined = [parameter for group in parameters for parameter in group]
+    vars(twin)["__signature__"] = inspect.Signature(joined, return_annotation=None)
+    twin.__name__ = twin.__qualname__ = f"{returning.__name__}_into"
+    twin.__module__ = returning.__module__
+    twin.__doc__ = f"""`{returning.__name__}` into tensors of any strides.
+
+    Args:
+        out: shaped and typed as `{returning.__name__}`'s result. It may be `query` itself.
+        lse: None, or fp32 [tokens, heads] for the natural log of the softmax's denominator.
+
+    The other arguments are those of `{returning.__name__}`.
     """
+    # Every kernel has finished with a row of the query before it stores that row's result.
+    function: Any = op(Overlaps(in_place=("out", "query")))(twin)
+    return function
 
-    def register(planner: Planner) -> Planner:
-        name = schema.split("(")[0]
-        library.define(schema, tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
-        OPS[name] = defined = Op(
-            name, torch._C.parse_schema(schema), planner, fake, overlaps or Overlaps()
-        )
-        library.impl(name, defined.on_miss, "CompositeExplicitAutograd")
-        library.impl(name, defined.on_fake, "Meta")
-        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        if "src" in defined.overlaps.pools:
-            snapshots.keep(library, name, defined.bind)
+
+def plans(*functions: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Names the ops' planner. It takes a Call and then any of their arguments, by name.
+
+    Tensors come as Operands and numbers as Syms. A parameter whose type is a dataclass gets the
+    arguments that are named like its fields.
+    """
+    return functools.partial(_attach, "planner", functions)
+
+
+def fakes(*functions: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Names what makes the ops' result while they are traced. It may also take the `op`'s name."""
+    return functools.partial(_attach, "fake", functions)
+
+
+def _attach(role: str, functions: Sequence[Callable[..., Any]], attached: Function) -> Function:
+    for function in functions:
+        setattr(OPS[function.__name__], role, attached)
+    return attached
+
+
+def drop_in(overlaps: Overlaps, name: str | None = None) -> Callable[[Function], Function]:
+    """Makes an op of a planner, for one that has no function of its own."""
+
+    def define(planner: Function) -> Function:
+        signature = inspect.signature(planner)
+        signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+        _define(name or planner.__name__, signature, overlaps).planner = planner
         return planner
 
-    return register
+    return define
+
+
+def _define(name: str, signature: inspect.Signature, overlaps: Overlaps) -> Op:
+    schema = schema_of(name, signature)
+    library.define(schema, tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
+    OPS[name] = defined = Op(name, torch._C.parse_schema(schema), overlaps)
+    library.impl(name, defined.on_miss, "CompositeExplicitAutograd")
+    library.impl(name, defined.on_fake, "Meta")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if "src" in overlaps.pools:
+        snapshots.keep(library, name, defined.bind)
+    return defined
+
+
+def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    taken = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in arguments:
+            taken[name] = arguments[name]
+        elif dataclasses.is_dataclass(group := parameter.annotation) and isinstance(group, type):
+            taken[name] = group(**_taken_by(group, arguments))
+    return taken
 
 
 def plan_for(target: target.Target, name: str, *args: Any, **kwargs: Any) -> dispatcher.Plan:
     """Plans a call for any target, with no device: the tensors may be on "meta"."""
     return OPS[name].plan(OPS[name].bind(args, kwargs), lambda device: (target, target.is_gpu))
-
-
-def _trace(call: Call, name: str, value: Any, argument: int, item: int = -1) -> Any:
-    """Whatever is not made symbolic here is in the dispatcher's signature of the call."""
-    if isinstance(value, torch.Tensor):
-        return Operand.trace(call.program, name, value, argument, item)
-    if isinstance(value, list | tuple):
-        return [_trace(call, f"{name}[{i}]", one, argument, i) for i, one in enumerate(value)]
-    if isinstance(value, int) and not isinstance(value, bool):
-        return call.program.emit(value, Opcode.INTEGER, argument, item)
-    if isinstance(value, float):
-        return SymFloat(call.program.emit(float_bits(value), Opcode.FLOAT, argument, item), value)
-    return value

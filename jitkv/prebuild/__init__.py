@@ -14,8 +14,8 @@ from ..build import store
 from ..build import target as targets
 from ..build.render import Source
 from ..cache import AttentionLayer, LatentLayer
-from ..formats import CACHE_DTYPES, FLOAT_DTYPES, LARGEST, TILED_ROWS, dtype_name
-from ..ops.caches import MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
+from ..formats import FLOAT_DTYPES, dtype_name, format_named
+from ..ops.arguments.caches import MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
 
 _log = logging.getLogger("jitkv")
 
@@ -99,14 +99,14 @@ def sources_for(
             report(f"on each of {tensor_parallel} ranks, {line}")
     sources = []
     for input_dtype in dict.fromkeys(inputs):
-        stored = _choose("cache_dtype", cache_dtype or input_dtype, (*CACHE_DTYPES, TILED_ROWS))
-        if scales != "tensor" and (layout is None or stored not in LARGEST):
+        stored = format_named("cache_dtype", cache_dtype or input_dtype)
+        if scales != "tensor" and (layout is None or not stored.takes_scales):
             raise ValueError(f"scales {scales!r} need a layout and an 8-bit cache_dtype")
         report(
-            f"{chosen.arch}: {dtype_name(input_dtype)} into a {dtype_name(stored)} cache "
+            f"{chosen.arch}: {dtype_name(input_dtype)} into a {stored.name} cache "
             f"with pages of {page_size}"
         )
-        common = (share, input_dtype, stored, page_size)
+        common = (share, input_dtype, stored.name, page_size)
         if layout is None:
             sources += sources_of(functools.partial(cache_object_calls, *common), chosen)
         else:

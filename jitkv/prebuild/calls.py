@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import layout as layouts
 from ..cache import AttentionLayer, LatentLayer, PagedKVCache
-from ..formats import LARGEST, TILED_ROW_BYTES, TILED_ROWS
+from ..formats import CacheFormat, format_named
 from .config import Model
 
 SCALE_KINDS = ("tensor", "head", "page", "token", "none")
@@ -57,6 +57,10 @@ class Engine:
     layout: str
     scales: str
 
+    @property
+    def format(self) -> CacheFormat:
+        return format_named("cache_dtype", self.cache_dtype)
+
     def calls(self) -> None:
         self._check_layer_axis()
         for layer in dict.fromkeys(self.model.layers):
@@ -80,8 +84,10 @@ class Engine:
                 )
 
     def _attention_calls(self, layer: AttentionLayer) -> None:
-        if self._tiled():
-            raise ValueError(f"cache_dtype {TILED_ROWS} is only for latent layers, got {layer}")
+        if self.format.is_latent:
+            raise ValueError(
+                f"cache_dtype {self.format.name} is only for latent layers, got {layer}"
+            )
         widths = (layer.head_size, layer.value_size or layer.head_size)
         caches, scale = self._caches(layer.heads, widths), self._scale(layer.heads)
         rows = [self._rows(layer.heads, width) for width in widths]
@@ -105,7 +111,7 @@ class Engine:
         whole = "".join(axes).replace(layouts.PACKED, "D")
         widths = (layer.latent_size, layer.rotary_size)
         width = sum(widths)
-        cache = self._cache(axes, 1, TILED_ROW_BYTES if self._tiled() else width)
+        cache = self._cache(axes, 1, self.format.row_size(*widths))
         scale = self._scale(1)
         # decode_mla reads one scale for a row, so only a whole row can have it computed.
         if layer.rotary_size and "d" not in axes and not self._computes_scales():
@@ -117,11 +123,11 @@ class Engine:
         for starts in (None, _starts()):
             torch.ops.jitkv.decode_mla(
                 query, cache, _table(), _per_request(), 1.0, layer.latent_size, whole,
-                cache_dtype=self._tiled(), scale=scale, query_starts=starts,
+                cache_dtype=self.format.argument, scale=scale, query_starts=starts,
             )  # fmt: skip
 
     def _write_and_gather(self, rows: _Pair, caches: _Pair, scales: _Pair, layout: str) -> None:
-        ops, where = torch.ops.jitkv, {"layout": layout, "cache_dtype": self._tiled()}
+        ops, where = torch.ops.jitkv, {"layout": layout, "cache_dtype": self.format.argument}
         scaled = where | {"key_scale": scales[0], "value_scale": scales[1]}
         if self._computes_scales():
             ops.write_quantized(*rows, *caches, *scales, _per_request(), **where)
@@ -149,13 +155,10 @@ class Engine:
         return _meta(_REQUESTS, heads, width, dtype=self.dtype)
 
     def _computes_scales(self) -> bool:
-        return self.cache_dtype in LARGEST and self.scales in ("page", "token")
-
-    def _tiled(self) -> str | None:
-        return TILED_ROWS if self.cache_dtype == TILED_ROWS else None
+        return self.format.takes_scales and self.scales in ("page", "token")
 
     def _scale(self, heads: int) -> Tensor | None:
-        if self.cache_dtype not in LARGEST or self.scales == "none":
+        if not self.format.takes_scales or self.scales == "none":
             return None
         shapes = [(1,), (heads,), (_PAGES, 1, heads), (_PAGES, self.page_size, heads)]
         return _meta(*shapes[SCALE_KINDS.index(self.scales)], dtype=torch.float32)
@@ -170,7 +173,7 @@ class Engine:
         return key, None if "2" in parsed[0] else self._cache(parsed[-1], heads, widths[1])
 
     def _cache(self, axes: Sequence[str], heads: int, width: int) -> Tensor:
-        dtype = self.cache_dtype if isinstance(self.cache_dtype, torch.dtype) else torch.uint8
+        dtype = self.format.dtype
         inner = _SPLIT_BYTES // dtype.itemsize
         sizes = {"B": _PAGES, "L": _LAYERS, "2": 2, "H": heads, "n": inner, "d": inner}
         for outer, part, size in (("N", "n", self.page_size), ("D", "d", width)):

@@ -1,7 +1,7 @@
 """Each op in plain torch: what the kernels must compute, written to be read.
 
 The functions take the ops' arguments and work in place on any strided view, on any device. They
-share no code with the planners, sync freely and validate little.
+share only their signatures with the ops, sync freely and validate little.
 """
 
 from .attention import (

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .pages import CacheDtype, open_cache
+import jitkv
+
+from .pages import open_cache
 from .tables import look_up
+from .twins import twin_of
 
 
 def _attend(
@@ -22,6 +25,7 @@ def _attend(
     sink_tokens: int = 0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    **_: Any,
 ) -> tuple[Tensor, Tensor]:
     """`read(request, positions)` gives K and V as `[positions, kv_heads, width]`."""
     query = query.double()
@@ -55,65 +59,34 @@ def _attend(
     return out, lse
 
 
+@twin_of(jitkv.decode)
 def decode_float64(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor | None,
-    page_table: Tensor,
-    seq_lens: Tensor,
-    layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: CacheDtype = None,
-    page_scale: int = 1,
-    page_offset: int = 0,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    softmax_scale: float | None = None,
-    window: int | None = None,
-    sink_tokens: int = 0,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    query_starts: Tensor | None = None,
+    query: Tensor, softmax_scale: float | None, **others: Any
 ) -> tuple[Tensor, Tensor]:
     """`decode`'s output and log-sum-exp, unrounded."""
-    caches, scales = (key_cache, value_cache), (key_scale, value_scale)
-    keys, values = open_cache(caches, scales, layout, layer, cache_dtype, query.shape[-1])
+    keys, values = open_cache(query.shape[-1], others)
 
     def read(request: int, position: Tensor) -> tuple[Tensor, Tensor]:
-        where = look_up(page_table, request, position, keys.size, page_scale, page_offset)
+        where = look_up(request, position, keys.size, others)
         return keys.read(*where, torch.float64), values.read(*where, torch.float64)
 
-    if softmax_scale is None:
-        softmax_scale = query.shape[-1] ** -0.5
-    options = (softmax_scale, window, sink_tokens, softcap, sinks)
-    return _attend(query, read, values.width, seq_lens, query_starts, *options)
+    scale = query.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    return _attend(query, read, values.width, softmax_scale=scale, **others)
 
 
-def decode_mla_float64(
-    query: Tensor,
-    cache: Tensor,
-    page_table: Tensor,
-    seq_lens: Tensor,
-    softmax_scale: float,
-    latent_size: int = 512,
-    layout: str = "BND",
-    layer: int = 0,
-    cache_dtype: CacheDtype = None,
-    page_scale: int = 1,
-    page_offset: int = 0,
-    scale: Tensor | None = None,
-    query_starts: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+@twin_of(jitkv.decode_mla)
+def decode_mla_float64(query: Tensor, latent_size: int, **others: Any) -> tuple[Tensor, Tensor]:
     """`decode_mla`'s output and log-sum-exp, unrounded."""
     width = query.shape[-1]
-    pages = open_cache((cache, None), (scale, None), layout, layer, cache_dtype, width)[0]
+    pages = open_cache(
+        width, others | {"key_cache": others["cache"], "key_scale": others["scale"]}
+    )[0]
 
     def read(request: int, position: Tensor) -> tuple[Tensor, Tensor]:
-        where = look_up(page_table, request, position, pages.size, page_scale, page_offset)
-        rows = pages.read(*where, torch.float64)
+        rows = pages.read(*look_up(request, position, pages.size, others), torch.float64)
         return rows[..., :width], rows[..., :latent_size]
 
-    return _attend(query, read, latent_size, seq_lens, query_starts, softmax_scale)
+    return _attend(query, read, latent_size, **others)
 
 
 def decode(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,5 +1,8 @@
 """The number formats of a cache."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,7 +13,6 @@ LARGEST = {
     torch.int8: 127.0,
 }
 
-DS_MLA = "fp8_ds_mla"
 _LATENT_SIZE, _TILE_SIZE, _ROTARY_START = 512, 128, 528
 
 
@@ -63,3 +65,13 @@ def unpack_ds_mla(rows: Tensor) -> Tensor:
     scales = rows[..., _LATENT_SIZE:_ROTARY_START].view(torch.float32)
     latent = dequantize(tiles, scales[..., None]).flatten(-2)
     return torch.cat([latent, rows[..., _ROTARY_START:].view(torch.bfloat16).float()], -1)
+
+
+class RowCodec(NamedTuple):
+    """For a format whose rows hold all of a token's values, and their scales, as bytes."""
+
+    pack: Callable[[Tensor], Tensor]
+    unpack: Callable[[Tensor], Tensor]
+
+
+ROW_CODECS = {"fp8_ds_mla": RowCodec(pack_ds_mla, unpack_ds_mla)}

@@ -1,13 +1,12 @@
 """Any layout as rows that are found by page and offset."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .formats import DS_MLA, LARGEST, bits, dequantize, quantize, unpack_ds_mla
-
-CacheDtype = str | torch.dtype | None
+from .formats import LARGEST, ROW_CODECS, RowCodec, bits, dequantize, quantize
 
 
 def arrange(tensor: Tensor, layout: str, order: str) -> Tensor:
@@ -33,7 +32,7 @@ class Pages:
 
     data: Tensor  # [B, N, n, H, D, d]
     scale: Tensor | None  # [B or 1, N or 1, H or 1]
-    ds_mla: bool = False
+    codec: RowCodec | None = None
 
     @property
     def count(self) -> int:
@@ -74,8 +73,8 @@ class Pages:
     def read(self, page: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
         """The tokens' values in `dtype`."""
         rows = self.load(page, offset)
-        if self.ds_mla:
-            return unpack_ds_mla(rows).to(dtype)
+        if self.codec:
+            return self.codec.unpack(rows).to(dtype)
         if rows.dtype == dtype or dtype == torch.uint8:
             return rows.view(dtype)
         return dequantize(rows, self.scales(page, offset)).to(dtype)
@@ -98,31 +97,27 @@ def _layer_scale(scale: Tensor | None, layer: int) -> Tensor | None:
     return scale if scale.dim() == 3 else scale.reshape(1, 1, -1)
 
 
-def open_cache(
-    caches: tuple[Tensor, Tensor | None],
-    scales: tuple[Tensor | None, Tensor | None],
-    layout: str,
-    layer: int,
-    cache_dtype: CacheDtype,
-    key_width: int,
-) -> list[Pages]:
+def open_cache(key_width: int, arguments: dict[str, Any]) -> list[Pages]:
     """The pages of K, then those of V if there are any. A packed MLA row counts as K alone."""
-    ds_mla = cache_dtype == DS_MLA
+    caches = arguments["key_cache"], arguments.get("value_cache")
+    scales = arguments["key_scale"], arguments.get("value_scale")
+    layout, layer, cache_dtype = (arguments[name] for name in ("layout", "layer", "cache_dtype"))
+    codec = ROW_CODECS.get(str(cache_dtype))
     layouts = layout.split(",") if "," in layout else [layout, layout]
     sides = []
     for side, (tensor, letters, scale) in enumerate(zip(caches, layouts, scales, strict=True)):
         if tensor is None:
-            if "2" not in letters or ds_mla:
+            if "2" not in letters or codec:
                 break
             tensor = caches[0]
-        if cache_dtype is not None and not ds_mla:
+        if cache_dtype is not None and not codec:
             tensor = tensor.view(getattr(torch, str(cache_dtype).removeprefix("torch.")))
         data = arrange(tensor, letters, "L2BNnHDd")[layer if "L" in letters else 0]
         data = data[side if len(data) == 2 else 0]
-        if "(2D)" in letters and not ds_mla:
+        if "(2D)" in letters and not codec:
             split = key_width // data.shape[5]
             data = data[..., split:, :] if side else data[..., :split, :]
-        sides.append(Pages(data, _layer_scale(scale, layer), ds_mla))
+        sides.append(Pages(data, _layer_scale(scale, layer), codec))
     return sides
 
 

@@ -1,15 +1,11 @@
 """Page copies."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from ..ops.planning import Layouts, Tensors
 from .formats import bits
 from .pages import arrange, require_below
-
-Tensors = Tensor | Sequence[Tensor]
-Layouts = str | Sequence[str] | None
 
 
 def _page_major(tensors: Tensors, layouts: Layouts) -> list[Tensor]:

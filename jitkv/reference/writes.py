@@ -1,23 +1,29 @@
 """The ops that append tokens."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .formats import LARGEST, bits, computed_scale, dequantize, pack_ds_mla, quantize
-from .pages import CacheDtype, Pages, open_cache, require_below, with_heads
+import jitkv
+
+from .formats import LARGEST, bits, computed_scale, dequantize, quantize
+from .pages import Pages, open_cache, require_below, with_heads
+from .twins import twin_of
 
 
 def _new_tokens(
-    sides: list[Pages], key: Tensor, value: Tensor | None, slots: Tensor, pad_slot: int
+    key: Tensor, value: Tensor | None, slots: Tensor, pad_slot: int, **cache: Any
 ) -> list[tuple[Pages, Tensor, Tensor, Tensor]]:
     """For K and V: the pages, and the page, offset and row of each token that is not skipped."""
+    sides = open_cache(key.shape[-1], cache)
     slots = slots.long()
     kept = ((slots >= 0) & (slots != pad_slot)).nonzero()[:, 0]
     slots = slots[kept]
     given = [x for x in (key, value) if x is not None and x.shape[-1]]
     inputs = [bits(with_heads(x))[kept].view(x.dtype) for x in given]
-    if sides[0].ds_mla:
-        inputs = [pack_ds_mla(torch.cat(inputs, -1))]
+    if sides[0].codec:
+        inputs = [sides[0].codec.pack(torch.cat(inputs, -1))]
     tokens = []
     for pages, rows in zip(sides[: len(inputs)], inputs, strict=True):
         require_below(slots, pages.count * pages.size, "slot")
@@ -25,23 +31,10 @@ def _new_tokens(
     return tokens
 
 
-def write(
-    key: Tensor,
-    value: Tensor | None,
-    key_cache: Tensor,
-    value_cache: Tensor | None,
-    slots: Tensor,
-    layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: CacheDtype = None,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    pad_slot: int = -1,
-) -> None:
+@twin_of(jitkv.write)
+def write(**arguments: Any) -> None:
     """Write token `i` to `slots[i]`, with the scales as given."""
-    caches, scales = (key_cache, value_cache), (key_scale, value_scale)
-    sides = open_cache(caches, scales, layout, layer, cache_dtype, key.shape[-1])
-    for pages, page, offset, rows in _new_tokens(sides, key, value, slots, pad_slot):
+    for pages, page, offset, rows in _new_tokens(**arguments):
         pages.write(page, offset, rows)
 
 
@@ -63,24 +56,10 @@ def _update_page_scales(pages: Pages, page: Tensor, offset: Tensor, needed: Tens
     pages.scale[touched, 0] = new.where(rises | (first == 0)[:, None], old)
 
 
-def write_quantized(
-    key: Tensor,
-    value: Tensor | None,
-    key_cache: Tensor,
-    value_cache: Tensor | None,
-    key_scale: Tensor,
-    value_scale: Tensor | None,
-    slots: Tensor,
-    layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: CacheDtype = None,
-    scale_max: float | None = None,
-    pad_slot: int = -1,
-) -> None:
+@twin_of(jitkv.write_quantized)
+def write_quantized(scale_max: float | None, **arguments: Any) -> None:
     """Compute per-token or per-page scales, then write with them."""
-    caches, scales = (key_cache, value_cache), (key_scale, value_scale)
-    sides = open_cache(caches, scales, layout, layer, cache_dtype, key.shape[-1])
-    for pages, page, offset, rows in _new_tokens(sides, key, value, slots, pad_slot):
+    for pages, page, offset, rows in _new_tokens(**arguments):
         assert pages.scale is not None
         needed = computed_scale(rows, scale_max or LARGEST[pages.data.dtype])
         if pages.scale.shape[1] == pages.size:
@@ -106,35 +85,26 @@ def _norm_and_rotate(
     return x.to(rows.dtype)
 
 
+@twin_of(jitkv.rotary_write)
 def rotary_write(
     query: Tensor,
     key: Tensor,
-    value: Tensor | None,
-    key_cache: Tensor,
-    value_cache: Tensor | None,
-    slots: Tensor,
     positions: Tensor,
     cos_sin: Tensor,
-    layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: CacheDtype = None,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    pad_slot: int = -1,
-    neox: bool = True,
-    query_norm: Tensor | None = None,
-    key_norm: Tensor | None = None,
-    eps: float = 1e-6,
-    key_out: Tensor | None = None,
+    neox: bool,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    key_out: Tensor | None,
+    **writing: Any,
 ) -> None:
     """Norm and rotate the first `len(slots)` queries and keys in fp32, round once, and `write`."""
-    tokens = len(slots)
+    tokens = len(writing["slots"])
     require_below(positions[:tokens], len(cos_sin), "position")
     angles = cos_sin[positions[:tokens].long()]
     query, key = with_heads(query)[:tokens], with_heads(key)[:tokens]
     key = _norm_and_rotate(key, key_norm, eps, angles, neox)
-    cache = (layout, layer, cache_dtype)
-    write(key, value, key_cache, value_cache, slots, *cache, key_scale, value_scale, pad_slot)
+    write(key, **writing)
     query.copy_(_norm_and_rotate(query, query_norm, eps, angles, neox))
     if key_out is not None:
         with_heads(key_out)[:tokens] = key

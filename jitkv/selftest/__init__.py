@@ -13,7 +13,7 @@ from .. import reference
 from ..build import store
 from ..build import target as targets
 from ..build.errors import BuildError
-from ..ops import faults
+from ..ops.planning import faults
 from ..ops.recording import sources_of
 from .checks import Check, all_checks
 

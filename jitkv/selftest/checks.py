@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..formats import LARGEST, TILED_ROWS, dtype_name
+from ..formats import LARGEST, dtype_name
 from ..ops.copies import pinned_empty
 
 PAGES, PAGE_SIZE, HEADS, WIDTH = 24, 16, 2, 128
@@ -80,9 +80,9 @@ def _writes() -> Iterator[Check]:
         scales = (_scale(PAGES, tokens, HEADS), _scale(PAGES, tokens, HEADS))
         arguments = (*_rows(), *_caches(dtype=E4M3), *scales, _slots())
         yield Check("write_quantized", f"a scale per {kind}", arguments)
-    tiled = torch.zeros(PAGES, PAGE_SIZE, 656, dtype=torch.uint8)
-    arguments = (_random(len(_slots()), 576), None, tiled, None, _slots(), "BND", 0, TILED_ROWS)
-    yield Check("write", TILED_ROWS, arguments)
+    latents = torch.zeros(PAGES, PAGE_SIZE, 656, dtype=torch.uint8)
+    arguments = (_random(len(_slots()), 576), None, latents, None, _slots(), "BND", 0, "fp8_ds_mla")
+    yield Check("write", "fp8_ds_mla", arguments)
 
     query, positions = _random(len(_slots()), 8, WIDTH), torch.randperm(len(_slots()))
     cos_sin, norms = _random(64, WIDTH).cos(), (_random(WIDTH), _random(WIDTH))

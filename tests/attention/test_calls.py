@@ -9,6 +9,7 @@ import torch
 import jitkv
 from jitkv import reference
 from jitkv.build.target import Target
+from jitkv.ops.attention import kernels
 from jitkv.ops.registry import Op, plan_for
 from tests.attention.batches import BF16, DS_MLA, FP32, Model, assert_close, check, moved_to_meta
 from tests.attention.test_models import EVERYWHERE, ON_A_GPU
@@ -129,6 +130,17 @@ def test_which_kernel_serves_what(target):
         "fp16 query, bf16 cache",
         "ragged mla, 656 bytes, fp16",
     }
+
+
+def test_the_slow_kernel_says_why_once(caplog):
+    kernels._warn_once.cache_clear()
+    for model in (MODEL, Model(layout="BHDNd,BHDN"), Model(dtype=FP32), Model(4, dtype=FP32)):
+        args, options = moved_to_meta(*model.call([20])[1:])
+        plan_for(SM_90, "decode", *args, **options)
+    assert [record.message.partition(" because ")[2] for record in caplog.records] == [
+        "the cache's head dimension is not contiguous",
+        "the query is float32",
+    ]
 
 
 def test_batch_and_options_need_no_new_build():

@@ -33,7 +33,7 @@ def test_each_input_changes_the_key(monkeypatch):
     assert len({name[-32:] for name in keys}) == len(keys)
 
 
-@pytest.mark.parametrize("header", ["common/pack.h", "platform/cuda/base.h", "module.j2"])
+@pytest.mark.parametrize("header", ["common/pack.h", "arch/cuda/base.h", "module.j2"])
 def test_an_included_file_changes_the_key(monkeypatch, header):
     before, read = key(), render._read
     monkeypatch.setattr(render, "_read", lambda name: read(name) + "\n" * (name == header))
@@ -86,15 +86,15 @@ def test_a_ticket_gives_the_same_source_back():
 @pytest.mark.parametrize(
     "fields",
     [
-        [1, "../write", "cpu", []],
-        [1, "absent", "cpu", []],
-        [2, "write", "cpu", []],
-        [1, "write", "cpu -o x", []],
-        [1, "write", "cpu", [["a;b", "int", "1", None, []]]],
-        [1, "write", "cpu", [["a", "int x; int", "1", None, []]]],
-        [1, "write", "cpu", [["a", "int", "1; int b", None, []]]],
-        [1, "write", "cpu", [["a", "int", None, "0], x", []]]],
-        [1, "write", "cpu", [[]]],
+        [2, "../write", "cpu", []],
+        [2, "absent", "cpu", []],
+        [3, "write", "cpu", []],
+        [2, "write", "cpu -o x", []],
+        [2, "write", "cpu", [["a;b", "int", "1", None, []]]],
+        [2, "write", "cpu", [["a", "int x; int", "1", None, []]]],
+        [2, "write", "cpu", [["a", "int", "1; int b", None, []]]],
+        [2, "write", "cpu", [["a", "int", None, "0], x", []]]],
+        [2, "write", "cpu", [[]]],
         None,
     ],
     ids=str,

@@ -2,16 +2,18 @@
 
 import os
 import re
+import subprocess
 from dataclasses import replace
 
 import pytest
 from torch.utils.hipify import hipify_python
 
-from jitkv.build import store, target, toolchain
+from jitkv.build import render, store, target, toolchain
 from jitkv.build.errors import BuildError
-from jitkv.build.render import TEMPLATES
+from jitkv.build.kernels import HEADERS
+from jitkv.build.render import TEMPLATES, Source
 from jitkv.build.target import Target
-from jitkv.ops.attention import tiling
+from jitkv.ops.attention import configs
 from tests.build import binaries, matrix
 
 SHARED_KIB = {"gfx942": 64, "gfx950": 160}  # NVIDIA's compiler refuses more than its chips have
@@ -22,8 +24,8 @@ WIDE_LOAD = {
 STORE = {"cuda": r"\bSTG?\.\S+", "hip": r"(?:global|flat|buffer)_store_\w+"}
 MATRIX_INSTRUCTION = {"cuda": r"\bHG?MMA", "hip": r"v_mfma"}
 VENDOR_NAMES = re.compile(
-    r"(?i:cuda|nvidia|nvcc|hopper|(?<![a-z])(hip|amd|rocm|warp|wavefront|ptx|sass|mfma|wgmma))"
-    r"|gfx\d|sm_?\d\d|JITKV_SM|__shfl|__ballot|\basm\b|__nv|__CUDA|__HIP"
+    r"(?i:cuda|nvidia|nvcc|hopper|(?<![a-z])(hip|amd|rocm|wavefront|ptx|sass|mfma|wgmma))"
+    r"|gfx\d|sm_?\d\d|JITKV_SM|__syncwarp|warpSize|__shfl|__ballot|\basm\b|__nv|__CUDA|__HIP"
 )
 
 
@@ -106,7 +108,7 @@ def test_a_decode_kernel_without_its_wait_is_caught(tmp_path):
 
 
 def test_an_entry_that_falls_back_to_the_plain_kernel_is_caught(monkeypatch):
-    monkeypatch.setattr(tiling, "_suits_tensor_cores", lambda problem: False)
+    monkeypatch.setattr(configs, "dim_warps", lambda problem: None)
     with pytest.raises(AssertionError, match="does not launch decode"):
         matrix.sources.__wrapped__(matrix.FEW[0], Target("cuda", "sm_90", 13))
 
@@ -124,7 +126,7 @@ def all_sources(chosen):
 
 
 def test_every_kernel_is_in_the_matrix():
-    templates = {path.name.removesuffix(".gpu.h") for path in TEMPLATES.glob("kernels/*.gpu.h")}
+    templates = set(HEADERS)
     sources = [*all_sources(Target("hip", "gfx942")), *all_sources(Target("cuda", "sm_90", 13))]
     assert {source.name for source in sources} == templates
 
@@ -143,17 +145,65 @@ def test_hipify_changes_and_writes_nothing(tmp_path):
     assert {path: path.read_text() for path in tmp_path.iterdir()} == files
 
 
+def platforms_named_by(path):
+    name = str(path.relative_to(TEMPLATES))
+    marks = {"cuda": r"/cuda/|/sm\d", "hip": r"/hip/|/gfx\d", "cpu": r"\bcpu\b"}
+    return [platform for platform, mark in marks.items() if re.search(mark, name)]
+
+
+def test_bare_instructions_lie_in_one_layer():
+    paths = [p for p in TEMPLATES.glob("*/**/*.h") if "arch" not in p.relative_to(TEMPLATES).parts]
+    assert not [p.name for p in paths if re.search(r"\basm\b|__builtin_amdgcn", p.read_text())]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "cpu"])
+def test_each_header_stands_alone(arch, tmp_path):
+    chosen = target.CPU if arch == "cpu" else buildable(arch)
+    platform = chosen.platform
+    command = {
+        "cpu": lambda: [toolchain.cxx(), "-fsyntax-only"],
+        "cuda": lambda: [
+            toolchain.home("cuda") / "bin/nvcc",
+            "-ptx",
+            "-arch=sm_90",
+            "-DJITKV_SM=90",
+        ],
+        "hip": lambda: [toolchain.home("hip") / "bin/hipcc", "-c", "--offload-arch=gfx942"],
+    }[platform]()
+    for path in TEMPLATES.glob("*/**/*.h"):
+        # Headers for any platform are checked with the compiler that starts fastest.
+        if "dispatcher" not in path.parts and platform in (platforms_named_by(path) or ["hip"]):
+            source = Source(
+                "alone", chosen, render._with_includes(str(path.relative_to(TEMPLATES)), platform)
+            )
+            file = tmp_path / f"alone.{source.suffix}"
+            file.write_text(source.code)
+            done = subprocess.run([*command, "-std=c++20", file], cwd=tmp_path, capture_output=True)
+            assert done.returncode == 0, done.stderr.decode()
+
+
+def test_a_compiler_error_cites_the_real_file_and_line():
+    (source,) = matrix.sources("unaligned", target.CPU)
+    line = "const int64_t slot = load_index(p.slots, token);"
+    path = TEMPLATES / "write" / "write.cpu.h"
+    number = [one.strip() for one in path.read_text().splitlines()].index(line) + 1
+    with pytest.raises(BuildError, match=f"{re.escape(str(path))}:{number}:.*planted"):
+        store.ensure(replace(source, code=source.code.replace(line, "planted;")))
+
+
 def test_only_the_platform_headers_name_a_vendor():
     # The dispatcher is no kernel, and has to spell torch's names.
     paths = [
         p
         for p in TEMPLATES.glob("*/**/*.h")
-        if not {"platform", "dispatcher"} & set(p.relative_to(TEMPLATES).parts)
+        if not {"arch", "dispatcher"} & set(p.relative_to(TEMPLATES).parts)
+        and not platforms_named_by(p)
     ]
-    assert TEMPLATES / "kernels" / "write.gpu.h" in paths
-    assert VENDOR_NAMES.search((TEMPLATES / "platform" / "hip" / "base.h").read_text())
+    assert TEMPLATES / "write" / "write.gpu.h" in paths
+    assert VENDOR_NAMES.search((TEMPLATES / "arch" / "hip" / "base.h").read_text())
     lines = [
-        (path.name, line)
+        (path.name, line.partition("//")[0])
         for path in [*paths, TEMPLATES / "module.j2"]
         for line in path.read_text().splitlines()
     ]

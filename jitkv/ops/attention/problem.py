@@ -1,11 +1,45 @@
-"""One attention call, as decode and decode_mla both describe it."""
+"""One attention call, as every attention op describes it."""
 
+import enum
 from dataclasses import dataclass
 
 from ...build.program import Float, Int
 from ...layout import Geometry
-from ..operand import Operand
-from ..scales import Scale, ScaleKind
+from ..arguments.scales import Scale, ScaleKind
+from ..arguments.views import TableArguments
+from ..planning import Operand
+
+
+class Feature(enum.Enum):
+    """What a kernel must do besides causal attention."""
+
+    WINDOW = "a window"
+    SOFTCAP = "a soft cap"
+    SINKS = "sinks"
+    PAGED_SCALES = "scales per page or token"
+
+
+@dataclass(frozen=True)
+class Batch:
+    query: Operand
+    seq_lens: Operand
+    query_starts: Operand | None
+    table: TableArguments
+    out: Operand | None = None  # None if the op returns a new tensor
+    lse: Operand | None = None
+
+
+@dataclass(frozen=True)
+class Mask:
+    window: Int | None = None
+    sink_tokens: Int = 0
+
+
+@dataclass(frozen=True)
+class Softmax:
+    softmax_scale: Float | None
+    softcap: Float | None = None
+    sinks: Operand | None = None
 
 
 @dataclass(frozen=True)
@@ -16,8 +50,8 @@ class Cached:
     scale: Scale
 
     @property
-    def width(self) -> int:
-        return self.cache.width
+    def head_dim(self) -> int:
+        return self.cache.head_dim
 
     @property
     def has_paged_scale(self) -> bool:
@@ -26,29 +60,40 @@ class Cached:
 
 @dataclass(frozen=True)
 class Problem:
-    """A key is `key` followed by `tail`. In MLA `value` is `key`; otherwise the tail is empty."""
+    """A key is `key` followed by `rope`. In MLA `value` is `key`; otherwise `rope` is empty."""
 
-    query: Operand
+    batch: Batch
     key: Cached
-    tail: Cached
+    rope: Cached
     value: Cached
-    page_table: Operand
-    seq_lens: Operand
-    query_starts: Operand | None
-    page_scale: Int
-    page_offset: Int
-    softmax_scale: Float
-    window: Int | None = None
-    sink_tokens: Int = 0
-    softcap: Float | None = None
-    sinks: Operand | None = None
+    mask: Mask
+    softmax: Softmax
 
     @property
     def is_latent(self) -> bool:
         return self.value is self.key
 
     @property
+    def key_dim(self) -> int:
+        return self.key.head_dim + self.rope.head_dim
+
+    @property
+    def group_heads(self) -> int:
+        """The query heads of one KV head."""
+        return int(self.batch.query.shape[1]) // self.key.cache.heads
+
+    @property
     def parts(self) -> list[Cached]:
         """What a token's bytes are made of."""
-        other = self.tail if self.is_latent else self.value
-        return [self.key, other] if other.width else [self.key]
+        other = self.rope if self.is_latent else self.value
+        return [self.key, other] if other.head_dim else [self.key]
+
+    @property
+    def features(self) -> list[Feature]:
+        used = {
+            Feature.WINDOW: self.mask.window is not None,
+            Feature.SOFTCAP: self.softmax.softcap is not None,
+            Feature.SINKS: self.softmax.sinks is not None,
+            Feature.PAGED_SCALES: any(part.has_paged_scale for part in self.parts),
+        }
+        return [feature for feature, is_used in used.items() if is_used]

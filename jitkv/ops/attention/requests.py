@@ -2,25 +2,18 @@
 
 from ...build.params import Params
 from ...build.program import Int
-from ..call import Call
-from ..operand import Operand
-from ..views import index_params, table_params
+from ..arguments.views import TableArguments, index_params, table_params
+from ..planning import Call, Operand
 
 # Kernels count tokens, requests and pages in 32 bits, with room for the sum of two.
 MAX_COUNT = 1 << 30
 
 
 def request_params(
-    call: Call,
-    page_table: Operand,
-    seq_lens: Operand,
-    starts: Operand | None,
-    page_size: Int,
-    page_scale: Int,
-    page_offset: Int,
+    call: Call, table: TableArguments, seq_lens: Operand, starts: Operand | None, page_size: Int
 ) -> Params:
     """The members that templates/attention/requests.h reads."""
-    table = table_params(call, page_table, page_scale, page_offset)
+    entries, page_table = table_params(call, table), table.page_table
     lengths = index_params(call, seq_lens)
     requests = seq_lens.shape[0]
     if page_table.shape[0] < requests:
@@ -29,7 +22,7 @@ def request_params(
     check_count(call, seq_lens.name, "requests", requests)
     longest = call.program.sym(page_table.shape[1] * page_size).min(MAX_COUNT)
     return {
-        "table": table,
+        "table": entries,
         "lengths": lengths,
         "starts": index_params(call, starts, requests + 1) if starts else lengths,
         "requests": call.at_run_time(requests),

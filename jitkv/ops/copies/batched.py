@@ -3,26 +3,27 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ...build.program import Int
-from ..call import Call
-from ..operand import Operand
-from ..registry import op
-from ..views import check_dtype
+from ..arguments.views import check_dtype
+from ..planning import Call, Operand
+from ..registry import fakes, op, plans
 from .devices import common_params, list_params
 
 
+@op()
 def batched_copy(
-    src_addresses: torch.Tensor,
-    dst_addresses: torch.Tensor,
-    sizes: torch.Tensor,
+    src_addresses: Tensor,
+    dst_addresses: Tensor,
+    sizes: Tensor,
     device: torch.device | str | int,
     max_blocks: int = 0,
 ) -> None:
     """Copies `sizes[i]` bytes from `src_addresses[i]` to `dst_addresses[i]`, on `device`.
 
-    The addresses are int64 `[tasks]`, and `sizes` is int32 or int64 `[tasks]` or `[1]`. Each list
-    may be on the host or on `device`. `max_blocks` caps the thread blocks used; 0 picks.
+    `src_addresses` and `dst_addresses` are int64 [tasks], and `sizes` is int32 or int64 [tasks] or
+    [1]. Each list may be on the host or on `device`. `max_blocks` caps the thread blocks; 0 picks.
 
     The addresses are not checked: they must be memory that `device` can reach and that stays alive
     until the copy has run, and no target may overlap another range. On AMD GPUs registered host
@@ -31,24 +32,26 @@ def batched_copy(
 
     It cannot be traced by torch.compile: use `copy_pages` there.
     """
-    torch.ops.jitkv.batched_copy(src_addresses, dst_addresses, sizes, device, max_blocks)
 
 
-def _refuse_tracing(*_: object) -> None:
+@fakes(batched_copy)
+def _refuse_tracing() -> None:
     raise RuntimeError(
         "jitkv.batched_copy cannot be traced, since the compiler cannot order accesses to raw "
         "addresses; use jitkv.copy_pages, or call it outside the compiled region"
     )
 
 
-@op(
-    "batched_copy(Tensor src_addresses, Tensor dst_addresses, Tensor sizes, Device device, "
-    "int max_blocks=0) -> ()",
-    fake=_refuse_tracing,
-)
+@plans(batched_copy)
 def plan_batched_copy(
-    call: Call, src: Operand, dst: Operand, sizes: Operand, device: torch.device, max_blocks: Int
+    call: Call,
+    src_addresses: Operand,
+    dst_addresses: Operand,
+    sizes: Operand,
+    device: torch.device,
+    max_blocks: Int,
 ) -> None:
+    src, dst = src_addresses, dst_addresses
     call.run_on(device := _resolve(call, device))
     for entries in (src, dst, sizes):
         if entries.device.type != "cpu" and entries.device != device:

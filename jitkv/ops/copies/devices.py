@@ -4,16 +4,15 @@ import torch
 
 from ...build.params import Params
 from ...build.program import Int
-from ..call import Call
-from ..operand import Operand
-from ..views import index_params
+from ..arguments.views import index_params
+from ..planning import Call, Operand
 
 
 def run_on_gpu_of(call: Call, *operands: Operand) -> None:
     """On the one GPU that holds any of them, or else on the CPU."""
     on_gpu = [operand for operand in operands if operand.device.type != "cpu"]
     if on_gpu:
-        call.run_on_device_of(*on_gpu)
+        call.run_on_device_of(on_gpu[0], *on_gpu)
     else:
         call.run_on(torch.device("cpu"))
 

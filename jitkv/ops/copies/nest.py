@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...layout import Axis
-from ..views import ACCESS_BYTES
+from ..arguments.views import ACCESS_BYTES
 
 # One less than templates/copies/pages.h has room for, since staging makes a loop of the tile.
 MAX_LOOPS = 7

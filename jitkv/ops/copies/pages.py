@@ -4,56 +4,45 @@ import functools
 import math
 from collections.abc import Sequence
 
-import torch
+from torch import Tensor
 
 from ...build.program import Int
-from ..call import Call
-from ..operand import Operand
-from ..overlaps import Overlaps
-from ..registry import op
-from ..views import ACCESS_BYTES, check_writable, widest_access
+from ..arguments.views import ACCESS_BYTES, check_writable, widest_access
+from ..planning import Call, Layouts, Operand, Overlaps, Tensors, Written
+from ..registry import op, plans
 from .devices import common_params, is_on_host, list_params, run_on_gpu_of
 from .nest import Nest, plan_nest
 from .pools import Pool, laid_out_pools, plain_pools
 
 _MAX_PAGE_UNITS = (1 << 31) - 1024  # The kernel counts them in 32 bits.
 
-Tensors = torch.Tensor | Sequence[torch.Tensor]
-Layouts = str | Sequence[str] | None
 
-
+@op(Overlaps(staged=("src_pages", "dst_pages"), pools=("src", "dst")))
 def copy_pages(
     src: Tensors,
-    dst: Tensors,
-    src_pages: torch.Tensor,
-    dst_pages: torch.Tensor,
+    dst: Written[Tensors],
+    src_pages: Tensor,
+    dst_pages: Tensor,
     src_layouts: Layouts = None,
     dst_layouts: Layouts = None,
     max_blocks: int = 0,
 ) -> None:
     """Copies page `src_pages[i]` of every `src[j]` to page `dst_pages[i]` of `dst[j]`.
 
-    A pair with a negative page is skipped. Sources may repeat; targets may neither repeat nor be
-    sources. Without layouts, axis 0 is the page and the other axes match one to one. Layouts are
-    one per tensor or one for all; given for one side only, they hold for both. Pools and lists may
-    each be on a GPU or on the host. `max_blocks` caps the thread blocks used; 0 picks.
+    Pools and lists may each be on a GPU or on the host.
+
+    Args:
+        src, dst: a pool or a list of pools, of any dtype. Without layouts, axis 0 is the page and
+            the other axes match one to one.
+        src_pages, dst_pages: int32 or int64 [pairs]. A pair with a negative page is skipped.
+            Sources may repeat; targets may neither repeat nor be sources.
+        src_layouts, dst_layouts: one for each pool or one for all. Given for `src` or `dst`
+            alone, they hold for both.
+        max_blocks: caps the thread blocks used; 0 picks.
     """
-    torch.ops.jitkv.copy_pages(
-        [src] if isinstance(src, torch.Tensor) else src,
-        [dst] if isinstance(dst, torch.Tensor) else dst,
-        src_pages,
-        dst_pages,
-        [src_layouts] if isinstance(src_layouts, str) else src_layouts,
-        [dst_layouts] if isinstance(dst_layouts, str) else dst_layouts,
-        max_blocks,
-    )
 
 
-@op(
-    "copy_pages(Tensor[] src, Tensor(a!)[] dst, Tensor src_pages, Tensor dst_pages, "
-    "str[]? src_layouts=None, str[]? dst_layouts=None, int max_blocks=0) -> ()",
-    overlaps=Overlaps(staged=("src_pages", "dst_pages"), pools=("src", "dst")),
-)
+@plans(copy_pages)
 def plan_copy_pages(
     call: Call,
     src: list[Operand],

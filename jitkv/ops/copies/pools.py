@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from ... import layout as layouts
 from ...build.program import Int
 from ...layout import PACKED, Axis, LayoutError
-from ..call import Call
-from ..operand import Operand
+from ..planning import Call, Operand
 from .nest import offset_of
 
 _ABSENT = (1, 0)

@@ -3,78 +3,72 @@
 import math
 
 import torch
+from torch import Tensor
 
 from ...build.params import Params
 from ...build.program import Float, Int
-from ...formats import FLOAT_DTYPES, TILED_ROWS, cache_dtype_name
-from ..caches import MAX_HEADS
-from ..call import Call
-from ..operand import Operand
-from ..overlaps import Overlaps
-from ..registry import CACHE, op
-from ..sides import MAX_HEAD_IN_REGISTERS, Side, both_params, resolve_sides
-from ..views import as_rows, check_dtype, check_writable, index_params, rows_params
+from ...formats import FLOAT_DTYPES
+from ..arguments.caches import MAX_HEADS, CacheArguments
+from ..arguments.kv import MAX_HEAD_IN_REGISTERS, KvOperand, both_params, resolve_operands
+from ..arguments.views import as_rows, check_dtype, check_writable, index_params, rows_params
+from ..planning import CacheDtype, Call, Dynamic, Operand, Overlaps, Written
+from ..registry import op, plans
 from .slots import check_enough_rows, slot_params
 
 
+@op(Overlaps(staged=("slots", "positions", "key", "value"), in_place=("key_out", "key")))
 def rotary_write(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor | None,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor | None,
-    slots: torch.Tensor,
-    positions: torch.Tensor,
-    cos_sin: torch.Tensor,
+    query: Written[Tensor],
+    key: Tensor,
+    value: Tensor | None,
+    key_cache: Written[Tensor],
+    value_cache: Written[Tensor] | None,
+    slots: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
     layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: torch.dtype | str | None = None,
-    key_scale: torch.Tensor | None = None,
-    value_scale: torch.Tensor | None = None,
+    layer: Dynamic = 0,
+    cache_dtype: CacheDtype = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
     pad_slot: int = -1,
     neox: bool = True,
-    query_norm: torch.Tensor | None = None,
-    key_norm: torch.Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
     eps: float = 1e-6,
-    key_out: torch.Tensor | None = None,
+    key_out: Written[Tensor] | None = None,
 ) -> None:
     """Normalises and rotates `query` in place, does the same for `key`, and writes K and V.
 
-    `cos_sin` is [positions, rotary_size], cosines then sines. `neox` pairs dim i with
-    i + rotary_size / 2; otherwise neighbours pair, as in GPT-J. `query_norm` and `key_norm` are the
-    [head_size] weights of an RMS norm over each head. `key_out`, which may be `key`, receives the
-    rotated keys. Tokens with skipped slots are rotated too.
+    Args:
+        query: [tokens, query heads, head size], in the dtype of `key`.
+        key, value: fp32, fp16 or bf16 [tokens, heads, head size]. `value` may be None.
+        slots: int32 or int64 [tokens], each `page * page_size + offset`. A negative slot, or
+            `pad_slot`, is skipped.
+        positions: int32 or int64 [tokens]. Tokens with skipped slots are rotated too.
+        cos_sin: fp32, fp16 or bf16 [positions, rotary_size], cosines then sines.
+        key_cache, value_cache: the pages, with the axes that `layout` names and any strides.
+            `value_cache` is None if `key_cache` holds V too.
+        layout, layer: the caches' axes, and the index along an `L` axis.
+        cache_dtype: what a uint8 cache holds.
+        key_scale, value_scale: fp32, for an 8-bit cache: one element, [heads], [pages, 1, heads]
+            or [pages, page_size, heads].
+        neox: pairs dim i with i + rotary_size / 2. Otherwise neighbours pair, as in GPT-J.
+        query_norm, key_norm: fp32, fp16 or bf16 [head size] weights of an RMS norm with `eps`.
+        key_out: shaped and typed as `key`, which it may be. It receives the rotated keys.
     """
-    torch.ops.jitkv.rotary_write(
-        query, key, value, key_cache, value_cache, slots, positions, cos_sin, layout, layer,
-        cache_dtype_name(cache_dtype), key_scale, value_scale, pad_slot, neox, query_norm, key_norm,
-        eps, key_out,
-    )  # fmt: skip
 
 
-@op(
-    "rotary_write(Tensor(a!) query, Tensor key, Tensor? value, Tensor(b!) key_cache, "
-    f"Tensor(c!)? value_cache, Tensor slots, Tensor positions, Tensor cos_sin, {CACHE}, "
-    "Tensor? key_scale=None, Tensor? value_scale=None, int pad_slot=-1, bool neox=True, "
-    "Tensor? query_norm=None, Tensor? key_norm=None, float eps=1e-06, "
-    "Tensor(d!)? key_out=None) -> ()",
-    overlaps=Overlaps(staged=("slots", "positions", "key", "value"), in_place=("key_out", "key")),
-)
+@plans(rotary_write)
 def plan_rotary_write(
     call: Call,
     query: Operand,
     key: Operand,
     value: Operand | None,
-    key_cache: Operand,
-    value_cache: Operand | None,
     slots: Operand,
     positions: Operand,
     cos_sin: Operand,
-    layout: str,
-    layer: Int,
-    cache_dtype: str | None,
-    key_scale: Operand | None,
-    value_scale: Operand | None,
+    cache: CacheArguments,
     pad_slot: Int,
     neox: bool,
     query_norm: Operand | None,
@@ -82,26 +76,20 @@ def plan_rotary_write(
     eps: Float,
     key_out: Operand | None,
 ) -> None:
-    call.run_on_device_of(
-        query, key, value, key_cache, value_cache, slots, positions, cos_sin, key_scale,
-        value_scale, query_norm, key_norm, key_out,
-    )  # fmt: skip
-    if cache_dtype == TILED_ROWS:
-        raise call.error(
-            "cache_dtype", "a plain format (`write` takes this one)", repr(cache_dtype)
-        )
+    call.run_on_device_of(query)
+    if cache.has_latent_format:
+        expected = "a plain format (`write` takes this one)"
+        raise call.error("cache_dtype", expected, repr(cache.cache_dtype))
     if not 0 <= eps <= torch.finfo(torch.float32).max:
         raise call.error("eps", "a finite number, 0 or more", eps)
-    sides = resolve_sides(
-        call, key, value, key_cache, value_cache, layout, layer, cache_dtype, key_scale, value_scale
-    )
-    check_writable(call, key_cache, value_cache, query, key_out)
-    listed = slot_params(call, slots, pad_slot, sides)
-    heads, width = sides[0].cache.heads, sides[0].cache.width
+    operands = resolve_operands(call, key, value, cache)
+    check_writable(call, cache.key_cache, cache.value_cache, query, key_out)
+    listed = slot_params(call, slots, pad_slot, operands)
+    heads, width = operands[0].cache.heads, operands[0].cache.head_dim
     query = as_rows(call, query, _query_heads(call, query), width)
     key_out = key_out and as_rows(call, key_out, heads, width)
     check_dtype(call, query, FLOAT_DTYPES)
-    for rows in filter(None, [query, key_out, *(side.rows for side in sides)]):
+    for rows in filter(None, [query, key_out, *(kv.rows for kv in operands)]):
         check_dtype(call, rows, [query.dtype])
         check_enough_rows(call, rows, slots)
         if rows.shape[2] > MAX_HEAD_IN_REGISTERS:
@@ -109,7 +97,7 @@ def plan_rotary_write(
             raise call.error(rows.name, expected, rows.shape[2])
     angles = _angles(call, cos_sin, width)
     pairs = int(angles.shape[2])
-    vector = math.gcd(pairs, *(side.vector(call) for side in sides))
+    vector = math.gcd(pairs, *(kv.vector(call) for kv in operands))
 
     def optional(rows: Operand | None) -> Params:
         return {**rows_params(call, rows or query, vector), "present": rows is not None}
@@ -128,8 +116,8 @@ def plan_rotary_write(
         "key_out": optional(key_out),
         "query_norm": optional(query_norm and _norm_weight(call, query_norm, width)),
         "key_norm": optional(key_norm and _norm_weight(call, key_norm, width)),
-        **both_params([side.params(call, vector, as_bits=False) for side in sides]),
-        **_thread_params(call, sides, vector),
+        **both_params([kv.params(call, vector, as_bits=False) for kv in operands]),
+        **_thread_params(call, operands, vector),
     }
     check_enough_rows(call, positions, slots)
     if slots.shape[0]:
@@ -159,9 +147,9 @@ def _norm_weight(call: Call, weight: Operand, width: int) -> Operand:
     return weight.unsqueeze(0).unsqueeze(0)
 
 
-def _thread_params(call: Call, sides: list[Side], vector: int) -> Params:
+def _thread_params(call: Call, operands: list[KvOperand], vector: int) -> Params:
     if not call.target.is_gpu:
         return {"max_width": MAX_HEAD_IN_REGISTERS}
-    couples = -(-max(side.cache.width for side in sides) // (2 * vector))
-    lanes = min(1 << (couples - 1).bit_length(), call.target.wave_size)
+    couples = -(-max(kv.cache.head_dim for kv in operands) // (2 * vector))
+    lanes = min(1 << (couples - 1).bit_length(), call.target.warp_size)
     return {"lanes": lanes, "steps": -(-couples // lanes)}

@@ -4,18 +4,17 @@ import torch
 
 from ...build.params import Params
 from ...build.program import Int
-from ..call import Call
-from ..operand import Operand
-from ..sides import Side
-from ..views import index_params
+from ..arguments.kv import KvOperand
+from ..arguments.views import index_params
+from ..planning import Call, Operand
 
 
-def slot_params(call: Call, slots: Operand, pad_slot: Int, sides: list[Side]) -> Params:
+def slot_params(call: Call, slots: Operand, pad_slot: Int, operands: list[KvOperand]) -> Params:
     """The members `tokens`, `page_size` and `slots`."""
     listed = index_params(call, slots)
-    tokens, cache = slots.shape[0], sides[0].cache
-    for side in sides:
-        check_enough_rows(call, side.rows, slots)
+    tokens, cache = slots.shape[0], operands[0].cache
+    for kv in operands:
+        check_enough_rows(call, kv.rows, slots)
     if call.debug:
         _check_distinct(call, slots, int(pad_slot))
     limit = call.at_run_time(cache.pages * cache.page_size)

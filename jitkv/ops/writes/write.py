@@ -1,107 +1,95 @@
 """write: K and V into their slots, as they are, cast, or divided by given scales."""
 
-import torch
+from torch import Tensor
 
 from ...build import settings
 from ...build.params import Params
 from ...build.program import Int
-from ...formats import cache_dtype_name
-from ..call import Call
-from ..operand import Operand
-from ..overlaps import Overlaps
-from ..registry import CACHE, op
-from ..sides import Scaling, Side, both_params, resolve_sides, token_lanes
-from ..views import check_writable, widest_access
+from ..arguments.caches import CacheArguments
+from ..arguments.kv import KvOperand, Scaling, both_params, resolve_operands, token_lanes
+from ..arguments.views import check_writable, widest_access
+from ..planning import CacheDtype, Call, Dynamic, Operand, Overlaps, Written
+from ..registry import op, plans
 from .slots import slot_params
 
 STAGES_TOKENS = Overlaps(staged=("slots", "key", "value"))
 _BLOCK_THREADS = 256
-_TILE_WIDTH = 128
 
 
+@op(STAGES_TOKENS)
 def write(
-    key: torch.Tensor,
-    value: torch.Tensor | None,
-    key_cache: torch.Tensor,
-    value_cache: torch.Tensor | None,
-    slots: torch.Tensor,
+    key: Tensor,
+    value: Tensor | None,
+    key_cache: Written[Tensor],
+    value_cache: Written[Tensor] | None,
+    slots: Tensor,
     layout: str = "BNHD",
-    layer: int = 0,
-    cache_dtype: torch.dtype | str | None = None,
-    key_scale: torch.Tensor | None = None,
-    value_scale: torch.Tensor | None = None,
+    layer: Dynamic = 0,
+    cache_dtype: CacheDtype = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
     pad_slot: int = -1,
 ) -> None:
-    """Writes row i of `key` and `value`, each [tokens, heads, width], to slot `slots[i]`.
+    """Writes row i of `key` and `value` to slot `slots[i]`, divided by any scales.
 
-    A slot is `page * page_size + offset`; a negative one, or `pad_slot`, is skipped. `layout` names
-    the caches' axes, and their strides are free. Into an 8-bit cache the values are divided by the
-    scales, which are fp32 with one element, or [heads], [pages, 1, heads] or [pages, page_size,
-    heads]. `cache_dtype` names what a uint8 cache holds.
+    Args:
+        key, value: fp32, fp16 or bf16 [tokens, heads, head size]. `value` may be None.
+        slots: int32 or int64 [tokens], each `page * page_size + offset`. A negative slot, or
+            `pad_slot`, is skipped.
+        key_cache, value_cache: the pages, with the axes that `layout` names and any strides.
+            `value_cache` is None if `key_cache` holds V too.
+        layout, layer: the caches' axes, and the index along an `L` axis.
+        cache_dtype: what a uint8 cache holds.
+        key_scale, value_scale: fp32, for an 8-bit cache: one element, [heads], [pages, 1, heads]
+            or [pages, page_size, heads].
     """
-    torch.ops.jitkv.write(
-        key, value, key_cache, value_cache, slots, layout, layer, cache_dtype_name(cache_dtype),
-        key_scale, value_scale, pad_slot,
-    )  # fmt: skip
 
 
-@op(
-    "write(Tensor key, Tensor? value, Tensor(a!) key_cache, Tensor(b!)? value_cache, Tensor slots, "
-    f"{CACHE}, Tensor? key_scale=None, Tensor? value_scale=None, int pad_slot=-1) -> ()",
-    overlaps=STAGES_TOKENS,
-)
+@plans(write)
 def plan_write(
     call: Call,
     key: Operand,
     value: Operand | None,
-    key_cache: Operand,
-    value_cache: Operand | None,
     slots: Operand,
-    layout: str,
-    layer: Int = 0,
-    cache_dtype: str | None = None,
-    key_scale: Operand | None = None,
-    value_scale: Operand | None = None,
+    cache: CacheArguments,
     pad_slot: Int = -1,
 ) -> None:
-    call.run_on_device_of(key, value, key_cache, value_cache, slots, key_scale, value_scale)
-    sides = resolve_sides(
-        call, key, value, key_cache, value_cache, layout, layer, cache_dtype, key_scale, value_scale
-    )
-    check_writable(call, key_cache, value_cache)
-    launch_write(call, sides, slot_params(call, slots, pad_slot, sides))
+    call.run_on_device_of(key)
+    operands = resolve_operands(call, key, value, cache)
+    check_writable(call, cache.key_cache, cache.value_cache)
+    launch_write(call, operands, slot_params(call, slots, pad_slot, operands))
 
 
-def launch_write(call: Call, sides: list[Side], slots: Params) -> None:
+def launch_write(call: Call, operands: list[KvOperand], slots: Params) -> None:
     if slots["tokens"] == 0:
         return
-    params = {**slots, "heads": call.specialise(sides[0].cache.heads)}
+    params = {**slots, "heads": call.specialise(operands[0].cache.heads)}
     if call.target.is_gpu:
-        params |= _thread_params(call, sides)
+        params |= _thread_params(call, operands)
         params["releases_early"] = call.at_run_time(settings.dependent_launch())
     else:
-        params |= both_params([side.params(call, 1) for side in sides])
+        params |= both_params([kv.params(call, 1) for kv in operands])
     call.launch("write", params)
 
 
-def _thread_params(call: Call, sides: list[Side]) -> Params:
+def _thread_params(call: Call, operands: list[KvOperand]) -> Params:
     """Shares a row among `lanes` threads, each of which takes `steps` vectors."""
-    vectors = [side.vector(call) for side in sides]
-    counts = [side.cache.width // vector for side, vector in zip(sides, vectors, strict=True)]
-    tokens, lanes = token_lanes(sides), max(counts)
-    if any(side.scaling is Scaling.PER_TOKEN for side in sides):
+    vectors = [kv.vector(call) for kv in operands]
+    counts = [kv.cache.head_dim // vector for kv, vector in zip(operands, vectors, strict=True)]
+    tokens, lanes = token_lanes(operands), max(counts)
+    if any(kv.scaling is Scaling.PER_TOKEN for kv in operands):
         # A row's threads find its largest value together: a power of two of them, in one block.
-        sharing_a_row = call.target.wave_size if tokens == 1 else _BLOCK_THREADS // tokens
+        sharing_a_row = call.target.warp_size if tokens == 1 else _BLOCK_THREADS // tokens
         lanes = min(1 << (lanes - 1).bit_length(), sharing_a_row)
 
-    def side_params(side: Side, vector: int, count: int) -> Params:
-        cache, itemsize = side.cache, side.cache.dtype.itemsize
+    def operand_params(kv: KvOperand, vector: int, count: int) -> Params:
+        cache, itemsize = kv.cache, kv.cache.dtype.itemsize
         run, alignment = cache.token.run(itemsize), cache.alignment(along=cache.token)
-        sharing = {Scaling.PER_TOKEN: lanes, Scaling.PER_TILE: _TILE_WIDTH // vector}
+        sharing = {Scaling.PER_TOKEN: lanes, Scaling.PER_BLOCK: cache.scale_block // vector}
         return {
-            **side.params(call, vector),
+            **kv.params(call, vector),
             "steps": -(-count // lanes),
-            "scale_lanes": sharing.get(side.scaling, 0),
+            "scale_lanes": sharing.get(kv.scaling, 0),
             "transposes": 1 < vector <= tokens
             and widest_access(vector, run, alignment, itemsize) == vector,
         }
@@ -109,5 +97,7 @@ def _thread_params(call: Call, sides: list[Side]) -> Params:
     return {
         "token_lanes": tokens,
         "lanes": call.specialise(lanes),
-        **both_params([side_params(*each) for each in zip(sides, vectors, counts, strict=True)]),
+        **both_params(
+            [operand_params(*each) for each in zip(operands, vectors, counts, strict=True)]
+        ),
     }

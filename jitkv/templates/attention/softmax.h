@@ -1,109 +1,102 @@
-// One wave's running softmax. `Tiles` says which rows, tokens and dims a lane holds.
+// The online softmax of every GPU kernel, in base 2.
 #pragma once
-#include "attention/pages.h"
+#include "arch/math.h"
+#include "attention/mask.h"
+#include "attention/params.h"
+#include "common/gpu.h"
 
 namespace jitkv {
 
-constexpr int kLaneRows = Tiles::kLaneRows, kLaneTokens = Tiles::kLaneTokens,
-              kLaneDims = Tiles::kLaneDims;
-using Scores = float[kLaneRows][kLaneTokens];
+// How the accumulators of S = Q @ K^T lie in a warp. A lane holds kKeys keys of each of kRows rows,
+// and kKeyLanes lanes, kKeyLaneStride apart, hold the same rows.
+template <int kRowCount, int kKeyCount, int kLanes, int kStride>
+struct ScoreLayout {
+  static constexpr int kRows = kRowCount, kKeys = kKeyCount;
+  static constexpr int kKeyLanes = kLanes, kKeyLaneStride = kStride;
+  using Scores = float[kRows][kKeys];
+};
 
-// Turns products into logits, and those of keys that a row does not see into -inf.
-JITKV_DEVICE void to_masked_logits(const Params& p, const Tiles& tiles, Queries pass,
-                                   int first_token, uint32_t mask, float key_scale,
-                                   Scores& scores) {
+template <class P, int kRows, int kKeys>
+JITKV_DEVICE void to_logits(const P& p, float key_scale, float (&scores)[kRows][kKeys]) {
   const auto convert = [&] {
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) {
+    for (int j = 0; j < kRows; ++j) {
       JITKV_UNROLL
-      for (int i = 0; i < kLaneTokens; ++i) scores[j][i] = to_logit(p, scores[j][i] * key_scale);
+      for (int i = 0; i < kKeys; ++i) scores[j][i] = to_logit(p, scores[j][i] * key_scale);
     }
   };
   // One branch for the tile in place of one for each score.
   if (p.softcap > 0) convert();
   else convert();
+}
 
+// Sets scores[j][i] to -inf unless is_visible(j, i).
+template <int kRows, int kKeys, class IsVisible>
+JITKV_DEVICE void apply_mask(float (&scores)[kRows][kKeys], IsVisible is_visible) {
   JITKV_UNROLL
-  for (int j = 0; j < kLaneRows; ++j) {
+  for (int j = 0; j < kRows; ++j) {
     JITKV_UNROLL
-    for (int i = 0; i < kLaneTokens; ++i) {
-      bool sees = mask >> tiles.token(i) & 1;
-      if (kPassQueries > 1) {
-        const int key = first_token + tiles.token(i);
-        const uint32_t reach = key < int(p.sink_tokens) ? INT32_MAX : p.window;
-        sees &= uint32_t(pass.position(query_of(tiles.row(j)))) - key < reach;
-      }
-      if (!sees) scores[j][i] = -bits_float(kInfinityBits);
+    for (int i = 0; i < kKeys; ++i) {
+      if (!is_visible(j, i)) scores[j][i] = -bits_float(kInfinityBits);
     }
   }
 }
 
-struct Softmax {
-  // `base` follows a row's largest logit only once that is this far above it, which soon is rare.
+// P is 2^(logit - row_max + kLift). A lift keeps a small P clear of fp16's subnormals.
+template <class Layout, int kLiftBits = 0>
+struct OnlineSoftmax {
+  static constexpr int kRows = Layout::kRows, kKeys = Layout::kKeys;
+  using Scores = typename Layout::Scores;
+  static constexpr float kLift = kLiftBits ? kLiftBits : -0.f;  // adding -0 is no instruction
+  // `row_max` follows a row's largest logit only once that is this far above it, which soon is
+  // rare. Most tiles then need no shuffle and no rescaling of O.
   static constexpr float kSlack = 4.f;
-  // 8-bit values take fp16 weights. Times 2^kLift, small ones stay clear of its subnormals.
-  static constexpr float kLift = kBytes<kFormatOf<Value>> == 1 ? 10.f : -0.f;
 
-  float base[kLaneRows], total[kLaneRows] = {};  // total: this lane's sum of 2^(logit - base)
-  float sums[kLaneRows][kLaneDims] = {};
+  float row_max[kRows], row_sum[kRows] = {};  // a lane's own share of the sum
 
-  JITKV_DEVICE Softmax() {
+  JITKV_DEVICE OnlineSoftmax() {
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) base[j] = kLowestScore;
+    for (int j = 0; j < kRows; ++j) row_max[j] = kLowestScore;
   }
 
-  JITKV_DEVICE void add(Tiles& tiles, Scores& logits) {
-    // A value's own scale goes into its 16-bit weight, so the base must allow for its exponent.
-    float scales[kLaneTokens], exponents[kLaneTokens];
-    JITKV_UNROLL
-    for (int i = 0; i < kLaneTokens; ++i) {
-      scales[i] = Value::has_token_scales ? tiles.value_scale(i) : 1.f;
-      exponents[i] = lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), 80);
-    }
-    float peaks[kLaneRows];
+  // logit(j, i) gives the tile's logits. If the maxima move, calls rescale(j, factor) for each row.
+  JITKV_DEVICE void update_max(auto logit, auto rescale) {
+    float peaks[kRows];
     bool is_outgrown = false;
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) {
-      peaks[j] = base[j];
+    for (int j = 0; j < kRows; ++j) {
+      peaks[j] = row_max[j];
       JITKV_UNROLL
-      for (int i = 0; i < kLaneTokens; ++i) {
-        peaks[j] =
-            fmaxf(peaks[j], Value::has_token_scales ? logits[j][i] + exponents[i] : logits[j][i]);
-      }
-      is_outgrown |= peaks[j] > base[j] + kSlack;
+      for (int i = 0; i < kKeys; ++i) peaks[j] = fmaxf(peaks[j], logit(j, i));
+      is_outgrown |= peaks[j] > row_max[j] + kSlack;
     }
-    if (ballot(is_outgrown)) rebase(peaks);
-
-    Scores weights;
+    if (!ballot(is_outgrown)) return;
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) {
-      JITKV_UNROLL
-      for (int i = 0; i < kLaneTokens; ++i) {
-        weights[j][i] = fast_exp2(logits[j][i] - base[j] + kLift);
-        if (Value::has_token_scales) total[j] += weights[j][i], weights[j][i] *= scales[i];
-      }
-    }
-    tiles.add_values(weights, sums);
-    // Summed as rounded, the weights' errors cancel where one key dominates.
-    JITKV_UNROLL
-    for (int j = 0; j < kLaneRows && !Value::has_token_scales; ++j) {
-      JITKV_UNROLL
-      for (int i = 0; i < kLaneTokens; ++i) total[j] += weights[j][i];
+    for (int j = 0; j < kRows; ++j) {
+      const float peak = max_over_lanes<Layout::kKeyLanes, Layout::kKeyLaneStride>(peaks[j]);
+      const float factor = fast_exp2(row_max[j] - peak);
+      row_max[j] = peak;
+      row_sum[j] *= factor;
+      rescale(j, factor);
     }
   }
 
- private:
-  JITKV_DEVICE void rebase(const float (&peaks)[kLaneRows]) {
+  JITKV_DEVICE float probability(int j, float logit) const { return fast_exp2(logit - row_max[j] + kLift); }
+
+  JITKV_DEVICE void add_to_sums(const Scores& probabilities) {
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) {
-      const float peak = max_over_lanes<Tiles::kTokenLanes, Tiles::kTokenLaneStride>(peaks[j]);
-      const float shrink = fast_exp2(base[j] - peak);
-      base[j] = peak;
-      total[j] *= shrink;
+    for (int j = 0; j < kRows; ++j) {
       JITKV_UNROLL
-      for (int k = 0; k < kLaneDims; ++k) sums[j][k] *= shrink;
+      for (int i = 0; i < kKeys; ++i) row_sum[j] += probabilities[j][i];
     }
   }
+
+  // After the last tile: gives each lane the whole of its row's sum.
+  JITKV_DEVICE void reduce_sum(int j) {
+    row_sum[j] = sum_over_lanes<Layout::kKeyLanes, Layout::kKeyLaneStride>(row_sum[j]);
+  }
+
+  static JITKV_DEVICE float lse(float max, float sum) { return max + (fast_log2(sum) - kLift); }
 };
 
 }  // namespace jitkv

@@ -1,10 +1,11 @@
-// Where things lie. The structs are those of ops/views.py; strides are in bytes, offsets 64-bit.
+// Where things lie. The structs are those of ops/arguments/views.py; strides are in bytes, offsets
+// 64-bit.
 #pragma once
 #include "common/math.h"
 
 namespace jitkv {
 
-// The order of ScaleKind in ops/scales.py.
+// The order of ScaleKind in ops/arguments/scales.py.
 enum ScaleKind : int64_t { kNoScale, kTensorScale, kHeadScale, kPageScale, kTokenScale };
 
 struct Place {
@@ -17,42 +18,28 @@ JITKV_DEVICE Place place_of(uint64_t slot, uint32_t page_size) {
 }
 
 // An axis that a layout may split into an outer and an inner part.
-template <class Axis>
-JITKV_DEVICE int64_t axis_offset(const Axis& axis, uint32_t index) {
+JITKV_DEVICE int64_t axis_offset(const auto& axis, uint32_t index) {
   const uint32_t inner = axis.inner;
   return int64_t(index / inner) * axis.stride + int64_t(index % inner) * axis.inner_stride;
 }
 
-template <class Cache>
-JITKV_DEVICE char* cache_address(const Cache& cache, Place place, uint32_t head, uint32_t dim = 0) {
+JITKV_DEVICE char* cache_address(const auto& cache, Place place, uint32_t head, uint32_t dim = 0) {
   return cache.address + place.page * cache.page_stride + axis_offset(cache.token, place.token) +
          int64_t(head) * cache.head_stride + axis_offset(cache.dim, dim);
 }
 
 // A [tokens, heads, width] tensor.
-template <class Rows>
-JITKV_DEVICE char* row_address(const Rows& rows, int64_t token, uint32_t head, uint32_t dim = 0) {
-  return rows.address + token * rows.token_stride + int64_t(head) * rows.head_stride +
-         int64_t(dim) * rows.dim_stride;
+JITKV_DEVICE char* row_address(const auto& rows, int64_t token, uint32_t head, uint32_t dim = 0) {
+  return rows.address + token * rows.token_stride + int64_t(head) * rows.head_stride + int64_t(dim) * rows.dim_stride;
 }
 
-template <class Scale>
-JITKV_DEVICE char* scale_address(const Scale& scale, Place place, uint32_t head) {
+JITKV_DEVICE char* scale_address(const auto& scale, Place place, uint32_t head) {
   return scale.address + place.page * scale.page_stride + int64_t(place.token) * scale.token_stride +
          int64_t(head) * scale.head_stride;
 }
 
-template <class Scale>
-JITKV_DEVICE float load_scale(const Scale& scale, Place place, uint32_t head) {
+JITKV_DEVICE float load_scale(const auto& scale, Place place, uint32_t head) {
   return scale.kind == kNoScale ? 1.f : at<float>(scale_address(scale, place, head));
-}
-
-// A DeepSeek row is 512 e4m3 values, then one scale per tile of them.
-constexpr int kTileWidth = 128, kTiledRowWidth = 512;
-
-template <class Cache>
-JITKV_DEVICE char* tile_scale_address(const Cache& cache, Place place, uint32_t head, uint32_t dim) {
-  return cache_address(cache, place, head) + kTiledRowWidth + dim / kTileWidth * sizeof(float);
 }
 
 // An int32 or int64 element. Two loads and no branch serve both, so they share a binary.
@@ -62,28 +49,23 @@ JITKV_DEVICE int64_t load_integer(char* address, int64_t bytes) {
   return int64_t(uint64_t(bytes == 8 ? high : high >> 31) << 32 | low);
 }
 
-template <class Indices>
-JITKV_DEVICE int64_t load_index(const Indices& indices, int64_t i) {
+JITKV_DEVICE int64_t load_index(const auto& indices, int64_t i) {
   return load_integer(indices.address + i * indices.stride, indices.bytes);
 }
 
-template <class Table>
-JITKV_DEVICE int64_t table_entry(const Table& table, int64_t request, int64_t column) {
-  return load_integer(table.address + request * table.row_stride + column * table.column_stride,
-                      table.bytes);
+JITKV_DEVICE int64_t table_entry(const auto& table, int64_t request, int64_t column) {
+  return load_integer(table.address + request * table.row_stride + column * table.column_stride, table.bytes);
 }
 
 // The page that an entry >= 0 means. It saturates, so that a huge entry cannot wrap into range.
-template <class Table>
-JITKV_DEVICE int64_t page_of(const Table& table, int64_t entry) {
+JITKV_DEVICE int64_t page_of(const auto& table, int64_t entry) {
   return entry > table.largest_entry ? INT64_MAX : entry * table.page_scale + table.page_offset;
 }
 
 JITKV_DEVICE bool in_range(int64_t index, int64_t count) { return uint64_t(index) < uint64_t(count); }
 
 // The last request whose start is at most `row`, or 0.
-template <class Indices>
-JITKV_DEVICE int64_t request_of(const Indices& starts, int64_t requests, int64_t row) {
+JITKV_DEVICE int64_t request_of(const auto& starts, int64_t requests, int64_t row) {
   int64_t low = 0, high = requests;
   while (high - low > 1) {
     const int64_t middle = (low + high) / 2;

@@ -5,6 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#define JITKV_TRY(call)                                                     \
+  do {                                                                      \
+    if (const Status status = (call); status != Status::kOk) return status; \
+  } while (false)
+
 namespace jitkv {
 
 enum class Status : int32_t { kOk, kValueError, kIndexError, kRuntimeError };
@@ -62,8 +67,7 @@ class Context {
 
  protected:
   ~Context() = default;
-  virtual void split_range(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*),
-                           void* closure) = 0;
+  virtual void split_range(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* closure) = 0;
 };
 
 inline void from_word(int64_t word, int64_t& member) { member = word; }

@@ -5,10 +5,14 @@
 namespace jitkv {
 
 template <Format F>
-constexpr int kMantissaBits = F == Format::kFloat16 ? 10 : F == Format::kE5m2 ? 2 : 3;
+constexpr int kMantissaBits = F == Format::kFloat16 ? 10
+                              : F == Format::kE5m2  ? 2
+                                                    : 3;
 
 template <Format F>
-constexpr int kExponentBias = F == Format::kE4m3fn ? 7 : F == Format::kE4m3fnuz ? 8 : 15;
+constexpr int kExponentBias = F == Format::kE4m3fn     ? 7
+                              : F == Format::kE4m3fnuz ? 8
+                                                       : 15;
 
 constexpr uint32_t kInfinityBits = 0x7f800000, kNanBits = 0x7fffffff;
 
@@ -65,17 +69,19 @@ JITKV_DEVICE float decode(uint32_t bits) {
     const float subnormal = bits_float(kSmallestNormal + fields) - bits_float(kSmallestNormal);
     uint32_t magnitude = fields < (1 << 23) ? float_bits(subnormal) : fields + kRebias;
     if constexpr (F == Format::kFloat16) magnitude = code == 0x7c00 ? kInfinityBits : magnitude;
-    const bool is_nan = F == Format::kFloat16  ? code > 0x7c00
-                        : F == Format::kE4m3fn ? code == 0x7f
-                                               : bits == 0x80;
+    const bool is_nan = F == Format::kFloat16 ? code > 0x7c00 : F == Format::kE4m3fn ? code == 0x7f : bits == 0x80;
     return bits_float(is_nan ? kNanBits : magnitude | bits >> kSignBit << 31);
   }
 }
 
 template <Format F>
-JITKV_DEVICE float load_float(char* address) { return decode<F>(at<Bits<F>>(address)); }
+JITKV_DEVICE float load_float(char* address) {
+  return decode<F>(at<Bits<F>>(address));
+}
 
 template <Format F>
-JITKV_DEVICE void store_float(char* address, float x) { at<Bits<F>>(address) = encode<F>(x); }
+JITKV_DEVICE void store_float(char* address, float x) {
+  at<Bits<F>>(address) = encode<F>(x);
+}
 
 }  // namespace jitkv

@@ -7,19 +7,15 @@
 namespace jitkv {
 
 // The kBits formats stand for any type of that width in a plain copy.
-enum class Format {
-  kFloat32, kFloat16, kBfloat16, kE4m3fn, kE4m3fnuz, kE5m2, kInt8, kBits8, kBits16, kBits32,
-};
+enum class Format { kFloat32, kFloat16, kBfloat16, kE4m3fn, kE4m3fnuz, kE5m2, kInt8, kBits8, kBits16, kBits32 };
 
 template <Format F>
-constexpr int kBytes =
-    F == Format::kFloat32 || F == Format::kBits32                             ? 4
-    : F == Format::kFloat16 || F == Format::kBfloat16 || F == Format::kBits16 ? 2
-                                                                              : 1;
+constexpr int kBytes = F == Format::kFloat32 || F == Format::kBits32                             ? 4
+                       : F == Format::kFloat16 || F == Format::kBfloat16 || F == Format::kBits16 ? 2
+                                                                                                 : 1;
 
 template <Format F>
-using Bits = std::conditional_t<kBytes<F> == 4, uint32_t,
-                                std::conditional_t<kBytes<F> == 2, uint16_t, uint8_t>>;
+using Bits = std::conditional_t<kBytes<F> == 4, uint32_t, std::conditional_t<kBytes<F> == 2, uint16_t, uint8_t>>;
 
 // The largest finite value of an 8-bit format.
 template <Format F>

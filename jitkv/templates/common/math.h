@@ -1,17 +1,23 @@
 // Small helpers that take values, so that they accept constant and run-time members alike.
 #pragma once
-#include "platform/base.h"
+#include "arch/base.h"
 
 namespace jitkv {
 
 template <class T>
-JITKV_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) { return b < a ? b : a; }
+JITKV_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
 
 template <class T>
-JITKV_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) { return a < b ? b : a; }
+JITKV_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
 
 template <class T>
-JITKV_HOST_DEVICE constexpr T ceil_div(T a, std::type_identity_t<T> b) { return (a + b - 1) / b; }
+JITKV_HOST_DEVICE constexpr T ceil_div(T a, std::type_identity_t<T> b) {
+  return (a + b - 1) / b;
+}
 
 JITKV_DEVICE uint32_t float_bits(float x) {
   uint32_t bits;
@@ -26,6 +32,8 @@ JITKV_DEVICE float bits_float(uint32_t bits) {
 }
 
 template <class T>
-JITKV_DEVICE T& at(char* address) { return *reinterpret_cast<T*>(address); }
+JITKV_DEVICE T& at(char* address) {
+  return *reinterpret_cast<T*>(address);
+}
 
 }  // namespace jitkv

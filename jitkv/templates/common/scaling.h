@@ -4,8 +4,8 @@
 
 namespace jitkv {
 
-// Scaling in ops/sides.py: where a side's scale comes from.
-enum class Scaling { kNone, kGiven, kPerToken, kPerPage, kPerTile };
+// Scaling in ops/arguments/kv.py: where an operand's scale comes from.
+enum class Scaling { kNone, kGiven, kPerToken, kPerPage, kPerBlock };
 
 // x * 0 + x turns an infinity into a NaN, which fmaxf drops.
 JITKV_DEVICE float finite_max(float amax, float x) { return fmaxf(amax, fabsf(x * 0.f + x)); }
@@ -66,16 +66,7 @@ struct PlainDivisor {
   JITKV_DEVICE float quotient(float x) const { return x / divisor; }
 };
 
-template <class By>
-JITKV_DEVICE float computed_scale(float amax, By scale_max) {
-  return greater(scale_max.quotient(amax), 1e-12f);
-}
-
-// The next power of two.
-template <class By>
-JITKV_DEVICE float tile_scale(float amax, By scale_max) {
-  return bits_float((float_bits(greater(scale_max.quotient(amax), 1e-4f)) + 0x7fffff) & kInfinityBits);
-}
+JITKV_DEVICE float computed_scale(float amax, auto scale_max) { return greater(scale_max.quotient(amax), 1e-12f); }
 
 template <int N, class By>
 JITKV_DEVICE Floats<N> divide(Floats<N> x, By scale) {

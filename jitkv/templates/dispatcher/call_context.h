@@ -7,8 +7,8 @@
 #include "dispatcher/faults.h"
 #include "dispatcher/plan.h"
 
-extern "C" int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain,
-                                      void (*run)(int64_t, int64_t, void*), void* closure);
+extern "C" int32_t torch_parallel_for(int64_t begin, int64_t end, int64_t grain, void (*run)(int64_t, int64_t, void*),
+                                      void* closure);
 
 namespace jitkv {
 
@@ -73,8 +73,7 @@ class CallContext final : public Context {
   }
 
  private:
-  void split_range(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*),
-                   void* closure) override {
+  void split_range(int64_t count, int64_t grain, void (*run)(int64_t, int64_t, void*), void* closure) override {
     if (count <= grain) return run(0, count, closure);
     TORCH_CHECK(torch_parallel_for(0, count, grain, run, closure) == 0, "jitkv: a thread failed");
   }

@@ -139,9 +139,7 @@ class Op {
     }
     if (plan.debug) {
       torch::jit::Stack none;
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("jitkv::_check", "")
-          .callBoxedForDispatchKey(kPlannerKey, none);
+      c10::Dispatcher::singleton().findSchemaOrThrow("jitkv::_check", "").callBoxedForDispatchKey(kPlannerKey, none);
     }
   }
 
@@ -171,8 +169,7 @@ JITKV_EXPORT void jitkv_install(const char* name, const OverlapRule* rules, int 
   ops.push_back(new Op(name, {rules, rules + count}));
   for (c10::DispatchKey key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     auto* library = new torch::Library(torch::Library::IMPL, "jitkv", key, "jitkv", 0);
-    library->impl(name, torch::CppFunction::makeFromBoxedFunctor(
-                            std::make_unique<BoxedKernel>(ops.back())));
+    library->impl(name, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BoxedKernel>(ops.back())));
   }
 }
 
@@ -184,17 +181,13 @@ JITKV_EXPORT int jitkv_take_overlap(Overlap* overlap) {
   return true;
 }
 
-JITKV_EXPORT void jitkv_submit(const int64_t* words) {
-  *awaited_plan = std::make_shared<Plan>(words);
-}
+JITKV_EXPORT void jitkv_submit(const int64_t* words) { *awaited_plan = std::make_shared<Plan>(words); }
 
 JITKV_EXPORT void jitkv_forget_plans() {
   std::lock_guard lock(ops_mutex);
   for (Op* op : ops) op->forget();
 }
 
-JITKV_EXPORT int jitkv_read_fault(char* message, int size, int clear) {
-  return fault_log.read(message, size, clear);
-}
+JITKV_EXPORT int jitkv_read_fault(char* message, int size, int clear) { return fault_log.read(message, size, clear); }
 
 }  // namespace jitkv

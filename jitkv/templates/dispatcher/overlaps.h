@@ -1,5 +1,5 @@
-// Finds the arguments of a call that share memory with one that it writes. ops/overlaps.py says
-// which to compare, and what becomes of an overlap.
+// Finds the arguments of a call that share memory with one that it writes. ops/planning/overlaps.py
+// says which to compare, and what becomes of an overlap.
 #pragma once
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
@@ -125,8 +125,7 @@ class OverlapCheck {
     uint64_t hash_of_view() {
       if (hash) return hash;
       const c10::IntArrayRef sizes = view->sizes(), strides = view->strides();
-      uint64_t of_sizes = KnownApart::mix(view->itemsize(), 0),
-               of_strides = KnownApart::mix(view->storage_offset(), 0);
+      uint64_t of_sizes = KnownApart::mix(view->itemsize(), 0), of_strides = KnownApart::mix(view->storage_offset(), 0);
       for (size_t axis = 0; axis < sizes.size(); ++axis) {
         of_sizes = KnownApart::mix(of_sizes, sizes[axis]);
         of_strides = KnownApart::mix(of_strides, strides[axis]);

@@ -13,10 +13,25 @@ using Words = c10::SmallVector<int64_t, 256>;
 
 enum Opcode : int64_t {
   kConstant,
-  kInteger, kFloat, kAddress, kSize, kStride,
-  kAdd, kSubtract, kMultiply, kDivide, kModulo, kAnd, kOr, kMin, kMax,
-  kEqual, kLess, kFloatAtMost,
-  kOutputSize, kOutput,
+  kInteger,
+  kFloat,
+  kAddress,
+  kSize,
+  kStride,
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kModulo,
+  kAnd,
+  kOr,
+  kMin,
+  kMax,
+  kEqual,
+  kLess,
+  kFloatAtMost,
+  kOutputSize,
+  kOutput,
 };
 
 constexpr at::ScalarType kOutputDtypes[] = {at::kFloat, at::kHalf, at::kBFloat16};
@@ -86,8 +101,8 @@ struct Plan {
     debug = *words++;
     dependent_launch = *words++;
     for (int64_t count = *words++; count > 0; --count, words += 3 + words[2]) {
-      launches.push_back({reinterpret_cast<decltype(Launch::run)>(words[0]), words[1],
-                          {words + 3, words + 3 + words[2]}});
+      launches.push_back(
+          {reinterpret_cast<decltype(Launch::run)>(words[0]), words[1], {words + 3, words + 3 + words[2]}});
     }
   }
 
@@ -109,9 +124,15 @@ struct Plan {
         case kAddress: x = reinterpret_cast<int64_t>(argument().toTensor().const_data_ptr()); break;
         case kSize: x = argument().toTensor().sizes()[c]; break;
         case kStride: x = argument().toTensor().strides()[c]; break;
-        case kAdd: if (__builtin_add_overflow(r[a], r[b], &x)) return false; break;
-        case kSubtract: if (__builtin_sub_overflow(r[a], r[b], &x)) return false; break;
-        case kMultiply: if (__builtin_mul_overflow(r[a], r[b], &x)) return false; break;
+        case kAdd:
+          if (__builtin_add_overflow(r[a], r[b], &x)) return false;
+          break;
+        case kSubtract:
+          if (__builtin_sub_overflow(r[a], r[b], &x)) return false;
+          break;
+        case kMultiply:
+          if (__builtin_mul_overflow(r[a], r[b], &x)) return false;
+          break;
         case kDivide:
         case kModulo: {
           if (r[b] <= 0) return false;
@@ -123,8 +144,12 @@ struct Plan {
         case kOr: x = r[a] | r[b]; break;
         case kMin: x = std::min(r[a], r[b]); break;
         case kMax: x = std::max(r[a], r[b]); break;
-        case kEqual: if ((r[a] == r[b]) != bool(c)) return false; break;
-        case kLess: if ((r[a] < r[b]) != bool(c)) return false; break;
+        case kEqual:
+          if ((r[a] == r[b]) != bool(c)) return false;
+          break;
+        case kLess:
+          if ((r[a] < r[b]) != bool(c)) return false;
+          break;
         case kFloatAtMost:
           if ((c10::bit_cast<double>(r[a]) <= c10::bit_cast<double>(r[b])) != bool(c)) return false;
           break;

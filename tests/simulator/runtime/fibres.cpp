@@ -63,8 +63,8 @@ void fibre_main() {
 
 // swapcontext makes a system call per switch, so a context only serves to enter a new stack once.
 void make_fibre(Fibre& fibre) {
-  char* stack = (char*)mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE,
-                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  char* stack =
+      (char*)mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   mprotect(stack, kGuardBytes, PROT_NONE);
   ucontext_t context;
   getcontext(&context);
@@ -149,8 +149,8 @@ bool within_limits(const Launch& launch) {
   const uint64_t threads = uint64_t(block.x) * block.y * block.z;
   if (!threads || threads > kMaxThreads || !grid.x || !grid.y || !grid.z || grid.x >> 31 ||
       uint64_t(grid.x) * block.x >> 32 || grid.y > 65535 || grid.z > 65535) {
-    fail(kInvalidConfiguration, "invalid configuration: grid (%u, %u, %u) of blocks (%u, %u, %u)",
-         grid.x, grid.y, grid.z, block.x, block.y, block.z);
+    fail(kInvalidConfiguration, "invalid configuration: grid (%u, %u, %u) of blocks (%u, %u, %u)", grid.x, grid.y,
+         grid.z, block.x, block.y, block.z);
     return false;
   }
   if (launch.dynamic_shared_bytes > launch.shared_limit_bytes) {
@@ -176,8 +176,7 @@ void launch(const Launch& launch) {
   const int threads = block.x * block.y * block.z;
   pthread_mutex_lock(&one_launch);
   while (fibres_made < threads) make_fibre(fibres[fibres_made++]);
-  for (int i = 0; i < threads; ++i)
-    fibres[i].position = {unflatten(i, block), {}, block, grid, i % kLanes};
+  for (int i = 0; i < threads; ++i) fibres[i].position = {unflatten(i, block), {}, block, grid, i % kLanes};
   running = &launch;
   abandoned = false;
   shared = allocate(launch.dynamic_shared_bytes);
@@ -203,8 +202,8 @@ void fail(Error error, const char* format, ...) {
   va_end(arguments);
   if (!current) return (void)snprintf(last_message, sizeof last_message, "simulator: %s", what);
   const dim3 block = current->position.block;
-  snprintf(last_message, sizeof last_message, "simulator: %s, in thread %d of block (%u, %u, %u)",
-           what, int(current - fibres), block.x, block.y, block.z);
+  snprintf(last_message, sizeof last_message, "simulator: %s, in thread %d of block (%u, %u, %u)", what,
+           int(current - fibres), block.x, block.y, block.z);
   abandoned = true;
   leave(State::kDone);
 }

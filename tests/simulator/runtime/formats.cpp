@@ -11,8 +11,7 @@ namespace {
 double magnitude(Float8 format, uint32_t code) {
   const int bias = (1 << (6 - format.mantissa_bits)) - !format.fnuz, one = 1 << format.mantissa_bits;
   const int exponent = code / one, mantissa = code % one;
-  return ldexp(exponent ? one + mantissa : mantissa,
-               (exponent ? exponent : 1) - bias - format.mantissa_bits);
+  return ldexp(exponent ? one + mantissa : mantissa, (exponent ? exponent : 1) - bias - format.mantissa_bits);
 }
 
 bool has_infinity(Float8 format) { return !format.fnuz && format.mantissa_bits == 2; }

@@ -37,11 +37,10 @@ void check_slowly(uintptr_t address, size_t bytes, const char* kind) {
   const Allocation near = found->second;
   if (address < near.begin - near.red_zone_bytes) return;  // not the simulator's memory
   if (near.device_begin)
-    return fail(kLaunchFailure, "%s at the host's address %p of registered memory", kind,
-                (void*)address);
+    return fail(kLaunchFailure, "%s at the host's address %p of registered memory", kind, (void*)address);
   if (address >= near.begin && address + bytes <= near.end) return (void)(last_hit = near);
-  fail(kLaunchFailure, "out-of-bounds %s of %zu bytes at offset %td of an allocation of %zu bytes",
-       kind, bytes, ptrdiff_t(address - near.begin), size_t(near.end - near.begin));
+  fail(kLaunchFailure, "out-of-bounds %s of %zu bytes at offset %td of an allocation of %zu bytes", kind, bytes,
+       ptrdiff_t(address - near.begin), size_t(near.end - near.begin));
 }
 
 inline void check(uintptr_t address, size_t bytes, size_t alignment, const char* kind) {
@@ -84,9 +83,7 @@ struct RedZoneAllocator final : c10::Allocator {
     return {data, data, release, c10::Device(c10::DeviceType::CPU)};
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
-  void copy_data(void* to, const void* from, size_t bytes) const override {
-    std::memcpy(to, from, bytes);
-  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { std::memcpy(to, from, bytes); }
 };
 
 }  // namespace
@@ -146,16 +143,12 @@ void simulator_guard_tensors(bool on) {
 void simulator_register_tensors(bool on) { registering = on; }
 void* simulator_device_address(void* pointer) { return device_address(pointer); }
 
-void simulator_load(void* at, size_t bytes, size_t alignment) {
-  check(uintptr_t(at), bytes, alignment, "load");
-}
-void simulator_store(void* at, size_t bytes, size_t alignment) {
-  check(uintptr_t(at), bytes, alignment, "store");
-}
+void simulator_load(void* at, size_t bytes, size_t alignment) { check(uintptr_t(at), bytes, alignment, "load"); }
+void simulator_store(void* at, size_t bytes, size_t alignment) { check(uintptr_t(at), bytes, alignment, "store"); }
 
-#define UNDEFINED(handler, what)                                    \
-  void __ubsan_handle_##handler(const SourceLocation* at) {         \
-    fail(kLaunchFailure, what " at %s:%u", at->file, at->line);     \
+#define UNDEFINED(handler, what)                                \
+  void __ubsan_handle_##handler(const SourceLocation* at) {     \
+    fail(kLaunchFailure, what " at %s:%u", at->file, at->line); \
   }
 UNDEFINED(out_of_bounds, "out-of-bounds array index")
 UNDEFINED(shift_out_of_bounds, "shift past the width of its type")

@@ -33,24 +33,24 @@ template <int K, class V>
 }
 }  // namespace simulator
 
-#define SIMULATED_FLOAT8(name, format)                                                           \
-  inline int __builtin_amdgcn_cvt_pk_##name##_f32(float low, float high, int old, bool upper) {  \
-    return simulator::encode_pair(format, low, high, old, upper);                                \
-  }                                                                                              \
-  inline simulator::Vector<float, 2> __builtin_amdgcn_cvt_pk_f32_##name(int word, bool upper) {  \
-    return simulator::decode_pair(format, word, upper);                                          \
-  }                                                                                              \
-  inline float __builtin_amdgcn_cvt_f32_##name(int word, int byte) {                             \
-    return simulator::decode(format, unsigned(word) >> 8 * byte & 0xff);                         \
+#define SIMULATED_FLOAT8(name, format)                                                          \
+  inline int __builtin_amdgcn_cvt_pk_##name##_f32(float low, float high, int old, bool upper) { \
+    return simulator::encode_pair(format, low, high, old, upper);                               \
+  }                                                                                             \
+  inline simulator::Vector<float, 2> __builtin_amdgcn_cvt_pk_f32_##name(int word, bool upper) { \
+    return simulator::decode_pair(format, word, upper);                                         \
+  }                                                                                             \
+  inline float __builtin_amdgcn_cvt_f32_##name(int word, int byte) {                            \
+    return simulator::decode(format, unsigned(word) >> 8 * byte & 0xff);                        \
   }
 SIMULATED_FLOAT8(fp8, simulator::kFp8)
 SIMULATED_FLOAT8(bf8, simulator::kBf8)
 
-#define SIMULATED_MFMA(name, Element, Bits, K)                                               \
-  inline simulator::Vector<float, 4> __builtin_amdgcn_mfma_f32_##name(                       \
-      simulator::Vector<Element, K> a, simulator::Vector<Element, K> b,                      \
-      simulator::Vector<float, 4> c, int, int, int) {                                        \
-    return simulator::mfma<K>((simulator::Vector<Bits, K>)a, (simulator::Vector<Bits, K>)b, c); \
+#define SIMULATED_MFMA(name, Element, Bits, K)                                                                        \
+  inline simulator::Vector<float, 4> __builtin_amdgcn_mfma_f32_##name(simulator::Vector<Element, K> a,                \
+                                                                      simulator::Vector<Element, K> b,                \
+                                                                      simulator::Vector<float, 4> c, int, int, int) { \
+    return simulator::mfma<K>((simulator::Vector<Bits, K>)a, (simulator::Vector<Bits, K>)b, c);                       \
   }
 SIMULATED_MFMA(16x16x16f16, _Float16, _Float16, 4)
 SIMULATED_MFMA(16x16x16bf16_1k, short, short, 4)

@@ -52,8 +52,7 @@ SIMULATED unsigned long long __ballot(int predicate) {
   const auto& all = simulator::exchange(&vote, 1, simulator::kEveryLane);
   unsigned long long mask = 0;
 #pragma nounroll
-  for (int lane = 0; lane < simulator::kLanes; ++lane)
-    mask |= (unsigned long long)all.lanes[lane][0] << lane;
+  for (int lane = 0; lane < simulator::kLanes; ++lane) mask |= (unsigned long long)all.lanes[lane][0] << lane;
   return mask;
 }
 SIMULATED int __any(int predicate) { return __ballot(predicate) != 0; }
@@ -90,21 +89,20 @@ T atomicCAS_system(T* address, decltype(+T()) expected, decltype(+T()) value) {
   return atomicCAS(address, expected, value);
 }
 
-#define SIMULATED_VECTORS(name, T)                                           \
-  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                         \
-  struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };                   \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                 \
+#define SIMULATED_VECTORS(name, T)                           \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };         \
+  struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };   \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 SIMULATED_VECTORS(int, int)
 SIMULATED_VECTORS(uint, unsigned)
 SIMULATED_VECTORS(float, float)
 
 extern "C" {
-float expf(float) noexcept, exp2f(float) noexcept, logf(float) noexcept, log2f(float) noexcept,
-    tanhf(float) noexcept, sqrtf(float) noexcept, fabsf(float) noexcept, rintf(float) noexcept,
-    nearbyintf(float) noexcept, floorf(float) noexcept, ceilf(float) noexcept,
-    fmaxf(float, float) noexcept, fminf(float, float) noexcept, copysignf(float, float) noexcept,
-    fmaf(float, float, float) noexcept, ldexpf(float, int) noexcept;
+float expf(float) noexcept, exp2f(float) noexcept, logf(float) noexcept, log2f(float) noexcept, tanhf(float) noexcept,
+    sqrtf(float) noexcept, fabsf(float) noexcept, rintf(float) noexcept, nearbyintf(float) noexcept,
+    floorf(float) noexcept, ceilf(float) noexcept, fmaxf(float, float) noexcept, fminf(float, float) noexcept,
+    copysignf(float, float) noexcept, fmaf(float, float, float) noexcept, ldexpf(float, int) noexcept;
 }
 #define __expf expf
 #define __logf logf
@@ -132,6 +130,10 @@ inline int __clzll(unsigned long long x) { return x ? __builtin_clzll(x) : 64; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 template <class A, class B>
-constexpr auto min(A a, B b) { return b < a ? b : a; }
+constexpr auto min(A a, B b) {
+  return b < a ? b : a;
+}
 template <class A, class B>
-constexpr auto max(A a, B b) { return a < b ? b : a; }
+constexpr auto max(A a, B b) {
+  return a < b ? b : a;
+}

@@ -15,8 +15,7 @@
 
 // Blocks run one at a time, so they can share statics. The section lets each start from junk.
 #define __shared__ static __attribute__((section("simulated_shared")))
-extern "C" [[gnu::weak, gnu::visibility("hidden")]] char __start_simulated_shared[],
-    __stop_simulated_shared[];
+extern "C" [[gnu::weak, gnu::visibility("hidden")]] char __start_simulated_shared[], __stop_simulated_shared[];
 #define HIP_DYNAMIC_SHARED(type, name) type* name = (type*)::simulator::dynamic_shared();
 
 #define threadIdx (::simulator::position().thread)
@@ -37,9 +36,8 @@ void launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t 
                    const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "kernel arguments take at most 4 KB");
   auto thread = [&] { kernel(arguments...); };
-  launch({grid, block, shared_bytes, kSharedBytes, __start_simulated_shared,
-          __stop_simulated_shared, [](const void* closure) { (*(decltype(&thread))closure)(); },
-          &thread});
+  launch({grid, block, shared_bytes, kSharedBytes, __start_simulated_shared, __stop_simulated_shared,
+          [](const void* closure) { (*(decltype(&thread))closure)(); }, &thread});
 }
 }  // namespace simulator
 
@@ -119,8 +117,7 @@ inline hipError_t hipPointerGetAttributes(hipPointerAttribute_t* attributes, con
 }
 
 enum hipMemcpyKind { hipMemcpyHostToDevice = 1, hipMemcpyDeviceToHost, hipMemcpyDefault = 4 };
-inline hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind,
-                                 hipStream_t = nullptr) {
+inline hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipStream_t = nullptr) {
   return __builtin_memcpy(to, from, bytes), hipSuccess;
 }
 inline hipError_t hipMemsetAsync(void* to, int byte, size_t bytes, hipStream_t = nullptr) {

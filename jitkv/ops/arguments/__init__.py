@@ -1,0 +1,1 @@
+"""The arguments that several ops share: caches, scales, rows and indices."""

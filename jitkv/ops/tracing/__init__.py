@@ -1,0 +1,1 @@
+"""What keeps the ops right under torch.compile."""

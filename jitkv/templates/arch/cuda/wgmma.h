@@ -1,0 +1,93 @@
+// SM90's asynchronous warpgroup products, of 64 rows x N columns x 16.
+//
+// Accumulators are d[2][N / 4]: d[j][i] is row 16 (warp % 4) + 8 j + lane / 4, in column
+// wgmma_column(lane, i). Operands in shared memory are atoms of 8 rows x 128 bytes, in which vector
+// v of row r lies at v ^ r.
+#pragma once
+#include "arch/cuda/cp_async.h"
+
+namespace jitkv {
+
+constexpr int kWarpgroupThreads = 128;
+
+JITKV_DEVICE int wgmma_column(uint32_t lane, int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
+
+// Names the operand that starts `offset` bytes into `tile`. The next 8 rows lie kStrideBytes on.
+// In a transposed operand, the next 64 columns lie kLeadingBytes on.
+template <uint32_t kLeadingBytes, uint32_t kStrideBytes>
+JITKV_DEVICE uint64_t make_smem_desc(const void* tile, uint32_t offset) {
+  static_assert(kStrideBytes % 1024 == 0, "atoms are aligned to their size");
+  constexpr uint32_t kSwizzle128 = 1 << 30;
+  // Grouped so that each product's operand costs one addition.
+  const uint32_t low = shared_address(tile) % (1 << 18) / 16 + (offset / 16 + (kLeadingBytes / 16 << 16));
+  return uint64_t(kSwizzle128 | kStrideBytes / 16) << 32 | low;
+}
+
+// Between a thread's writes to shared memory and the barrier after which products read them.
+JITKV_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Keeps the compiler from moving its own uses of the accumulators past this point.
+template <int kCount>
+JITKV_DEVICE void pin_registers(float (&d)[2][kCount]) {
+  JITKV_UNROLL
+  for (int i = 0; i < 2 * kCount; ++i) asm volatile("" : "+f"(d[i / 2 % 2][i / 4 * 2 + i % 2])::"memory");
+}
+
+// Before the first product into `d`.
+template <int kCount>
+JITKV_DEVICE void wgmma_fence(float (&d)[2][kCount]) {
+  pin_registers(d);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+JITKV_DEVICE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the last kPending groups, after which `d` may be read.
+template <int kPending, int kCount>
+JITKV_DEVICE void wgmma_wait_group(float (&d)[2][kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  pin_registers(d);
+}
+
+// An asm statement must spell out each accumulator. JITKV_Nn(X) is X(1) to X(n / 2 - 1).
+// clang-format off
+#define JITKV_TEN(X, t) X(t##0) X(t##1) X(t##2) X(t##3) X(t##4) X(t##5) X(t##6) X(t##7) X(t##8) X(t##9)
+#define JITKV_N60(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) JITKV_TEN(X, 1) JITKV_TEN(X, 2)
+#define JITKV_N64(X) JITKV_N60(X) X(30) X(31)
+#define JITKV_N256(X) JITKV_N60(X) JITKV_TEN(X, 3) JITKV_TEN(X, 4) JITKV_TEN(X, 5) JITKV_TEN(X, 6) \
+  JITKV_TEN(X, 7) JITKV_TEN(X, 8) JITKV_TEN(X, 9) JITKV_TEN(X, 10) JITKV_TEN(X, 11)                \
+  X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
+#define JITKV_NAME(i) ", %" #i
+#define JITKV_OPERAND(i) , "+f"(d[i / 2 % 2][i / 4 * 2 + i % 2])
+#define JITKV_WGMMA_OF(type, n, before, operands, ...)                                             \
+  asm volatile("{" before "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type          \
+               " {%0" JITKV_N##n(JITKV_NAME) "}, " operands ";}"                                   \
+               : "+f"(d[0][0]) JITKV_N##n(JITKV_OPERAND) : __VA_ARGS__)
+#define JITKV_WGMMA(n, ...)                                                                        \
+  if constexpr (4 * kCount == n && F == Format::kFloat16) JITKV_WGMMA_OF("f16", n, __VA_ARGS__);   \
+  else if constexpr (4 * kCount == n) JITKV_WGMMA_OF("bf16", n, __VA_ARGS__);                      \
+  else
+// The numbers are those of the operands that follow the accumulators.
+#define JITKV_WGMMA_SS(n, i, j, k)                                                                 \
+  JITKV_WGMMA(n, ".reg .pred keep; setp.ne.u32 keep, %" #k ", 0; ",                                \
+              "%" #i ", %" #j ", keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(uint32_t(accumulates)))
+#define JITKV_WGMMA_RS(n, i, j, k, l, m)                                                           \
+  JITKV_WGMMA(n, "", "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", 1, 1, 1, 1",                  \
+              "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+
+// d (+)= a[64, 16] @ b[N, 16]^T, both in shared memory.
+template <Format F, int kCount>
+JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint64_t a, uint64_t b, bool accumulates) {
+  JITKV_WGMMA_SS(64, 32, 33, 34)
+  static_assert(kCount == 0, "add a line for this N");
+}
+
+// d += a[64, 16] @ b[16, N], with `a` in registers.
+template <Format F, int kCount>
+JITKV_DEVICE void wgmma_transposed_b(float (&d)[2][kCount], uint4 a, uint64_t b) {
+  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132)
+  static_assert(kCount == 0, "add a line for this N");
+}
+// clang-format on
+
+}  // namespace jitkv

@@ -1,0 +1,151 @@
+// Split-KV with no plan step. The key tiles of all Q tiles, laid end to end, are the work list. It
+// is cut into equal ranges, and every block works out from the lengths where its own begins. The
+// blocks of one range take different head tiles, so they read the same pages at about the same
+// time.
+#pragma once
+#include "attention/combine.h"
+#include "attention/decode/warps.h"
+
+namespace jitkv {
+
+// The work list is measured in units of 2^granularity_bits key tiles, so that it fits 31 bits.
+struct SplitSchedule {
+  uint32_t ranges, reciprocal, least_size, tile_cost, granularity_bits;
+
+  SplitSchedule(const auto& p, int64_t most_ranges) : granularity_bits(p.config.granularity_bits) {
+    const int64_t longest = p.longest / kTileKeys;
+    const auto most_work = [&] {
+      return p.tokens * ((longest >> granularity_bits) + 1 + (p.config.tile_cost >> granularity_bits));
+    };
+    while (most_work() > INT32_MAX) ++granularity_bits;
+    least_size = p.config.least_range, tile_cost = p.config.tile_cost >> granularity_bits;
+    // With equal lengths, a count that suits the batch makes no block start a second request.
+    const int64_t requests = greater(p.requests, 1);
+    const int64_t even = requests <= most_ranges ? most_ranges / requests * requests
+                                                 : ceil_div(requests, ceil_div(requests, most_ranges));
+    ranges = lesser(even * 16 >= most_ranges * 15 ? even : most_ranges, ceil_div(most_work(), least_size));
+    reciprocal = UINT32_MAX / ranges;
+  }
+
+  JITKV_DEVICE uint32_t range_size(uint32_t total) const {
+    uint32_t size = uint64_t(total) * reciprocal >> 32;  // at most two too small
+    size += size * ranges < total;
+    size += size * ranges < total;
+    return greater(size, least_size);
+  }
+};
+
+template <class T>
+class SplitKvScheduler {
+  using P = typename T::Params;
+
+  struct alignas(16) Cursor {
+    QueryTile queries;
+    uint32_t request, position;
+  };
+
+  // A request on the work list: each Q tile has `units`, and then room for what starting one costs.
+  struct Extent {
+    uint32_t q_tiles, units, stride;
+
+    JITKV_DEVICE Extent(const P& p, const SplitSchedule& schedule, QueryTile request) {
+      const Mask<P> mask{p};
+      q_tiles = P::is_ragged ? ceil_div<uint32_t>(request.count, T::kTileQueries) : 1;
+      uint32_t tiles = greater(TileList<kTileKeys>(mask.keys_for(request)).count, 1);
+      if (q_tiles > 1)  // they share one bound
+        tiles = lesser(tiles, mask.most_keys(T::kTileQueries) / kTileKeys + 4);
+      units = ((tiles - 1) >> schedule.granularity_bits) + 1;
+      stride = units + schedule.tile_cost;
+    }
+
+    JITKV_DEVICE uint32_t size() const { return q_tiles * stride; }
+  };
+
+ public:
+  struct SharedStorage {
+    Cursor found;
+    uint32_t warp_sums[T::kWarps];
+  };
+
+  struct WorkRange {
+    uint32_t begin, end, size;
+    Cursor at;  // the request that holds `begin`
+  };
+
+  // Every thread of the block must call this.
+  static JITKV_DEVICE WorkRange find_range(const P& p, const WarpCoord<T>& me, FaultSink errors,
+                                           const SplitSchedule& schedule, SharedStorage& shared) {
+    const auto note = [&](Fault fault, int64_t value) {
+      if (blockIdx.x == 0) report(errors, fault, value);
+    };
+    const uint32_t span = ceil_div<uint32_t>(p.requests, T::kThreads);
+    const uint32_t first = threadIdx.x * span, last = lesser<uint32_t>(first + span, p.requests);
+    Cursor cursor = {};
+    uint32_t own = 0, size = 0;
+#pragma unroll 1
+    for (uint32_t request = first; request < last; ++request) {
+      cursor = {read_request(p, request, note), request};
+      own += size = Extent(p, schedule, cursor.queries).size();
+    }
+
+    uint32_t through = sum_through_lane(own, me.lane), total = 0;
+    if (me.lane == kWarpSize - 1) shared.warp_sums[me.warp] = through;
+    // Starts that are out of order may leave no finder.
+    if (threadIdx.x == 0) shared.found.request = p.requests;
+    __syncthreads();
+    JITKV_UNROLL
+    for (uint32_t warp = 0; warp < T::kWarps; ++warp) {
+      if (warp == me.warp) through += total;
+      total += shared.warp_sums[warp];
+    }
+
+    const uint32_t range_size = schedule.range_size(total);
+    const uint32_t begin = blockIdx.x / T::kRangeBlocks * range_size;
+    if (begin >= total) return {};
+    if (through - own <= begin && begin < through) {
+      cursor.position = through - size;
+#pragma unroll 1
+      while (cursor.position > begin && cursor.request > first) {
+        cursor.queries = read_request(p, --cursor.request);
+        cursor.position -= Extent(p, schedule, cursor.queries).size();
+      }
+      shared.found = cursor;
+    }
+    __syncthreads();
+    return {begin, lesser(begin + range_size, total), range_size, shared.found};
+  }
+
+  // Calls attend(split, publish) for each split of the range. publish() fills `info` if the split
+  // continues one of the range before. It is slow: call it at a time when the warp would wait.
+  static JITKV_DEVICE void for_each_split(const P& p, const SplitSchedule& schedule, WorkRange range, SplitInfo& info,
+                                          auto attend) {
+    const bool publishes = threadIdx.x == 0;
+    if (publishes) info = {};
+    Cursor& at = range.at;
+    while (at.position < range.end && at.request < uint32_t(p.requests)) {
+      const Extent extent(p, schedule, at.queries);
+      uint32_t q_tile =
+          extent.q_tiles > 1 && range.begin > at.position ? (range.begin - at.position) / extent.stride : 0;
+      for (; q_tile < extent.q_tiles; ++q_tile) {
+        const uint32_t start = at.position + q_tile * extent.stride;
+        if (start >= range.end) break;
+        const uint32_t from = greater(range.begin, start) - start;
+        const uint32_t to = lesser(range.end - start, extent.units);
+        if (from >= to) continue;
+        const QueryTile queries = at.queries.part(q_tile * T::kTileQueries, T::kTileQueries);
+        const KvSplit split = {int(at.request), queries, int(from << schedule.granularity_bits),
+                               int(to << schedule.granularity_bits), from == 0 && to == extent.units};
+        attend(split, [&] {
+          if (from == 0 || !publishes) return;
+          const int before = ceil_div(from, range.size);
+          const int onwards = ceil_div(extent.units - from, range.size);
+          info = {int(blockIdx.x / T::kRangeBlocks) - before, before + onwards, queries.first_row, queries.count};
+        });
+      }
+      at.position += extent.size();
+      if (++at.request < uint32_t(p.requests) && at.position < range.end) at.queries = read_request(p, at.request);
+    }
+  }
+};
+
+}  // namespace jitkv

@@ -1,0 +1,187 @@
+// The decode main loop on NVIDIA. Each warp keeps its own ring of tiles in shared memory, so warps
+// never wait for each other's loads. It computes S^T = K @ Q^T and O^T = V^T @ P^T.
+#pragma once
+#include "attention/decode/sm80_loaders.h"
+#include "attention/decode/warp_block.h"
+
+namespace jitkv {
+
+template <class P>
+class Sm80Mainloop {
+ public:
+  using T = DecodeTraits<P>;
+  using Key = typename T::Key;
+  using Rope = typename T::Rope;
+  using Value = typename T::Value;
+  static_assert(T::kRows % 8 == 0, "a product covers 8 query rows");
+  static constexpr int kFragments = T::kRows / 8, kLaneRows = 2 * kFragments;
+  using Layout = ScoreLayout<kLaneRows, 2, 8, 4>;
+  using Scores = typename Layout::Scores;
+  static constexpr int kLookahead = T::Config::stages - 1, kLaneDims = T::kValueDims / 8;
+  static constexpr bool kHasTokenScales = Key::has_token_scales || Value::has_token_scales;
+  using Values = ValueLoader<kFormatOf<Value>, T::kValueDims>;
+
+  struct alignas(128) Stage {
+    KeyLoader<kFormatOf<Key>, T::kKeyDims> keys;
+    ValueLoader<kFormatOf<Value>, P::is_latent ? 0 : T::kValueDims> values;
+    KeyLoader<kFormatOf<Rope>, T::kRopeDims> rope;
+    float scales[2][kHasTokenScales ? kTileKeys : 1];
+    uint32_t mask;
+  };
+  struct WarpStorage {
+    Stage stages[T::Config::stages];
+  };
+
+  // With 32 rows the registers cannot hold the query, so the warps along the keys share it here.
+  static constexpr bool kParksQuery = T::kRows == 32;
+  static constexpr int kKeySteps = T::kKeyDims / 16;
+  struct BlockStorage {
+    uint2 query[kParksQuery ? T::kBlockTiles * T::kDimWarps * kFragments * kKeySteps : 1][kWarpSize];
+  };
+
+  JITKV_DEVICE int row(int j) const { return j / 2 * 8 + me_.lane % 4 * 2 + j % 2; }
+  JITKV_DEVICE int key(int i) const { return me_.lane / 4 + 8 * i; }
+  JITKV_DEVICE int dim(int k) const { return Values::dim(me_.lane, k); }
+
+  JITKV_DEVICE Sm80Mainloop(const P& p, const WarpCoord<T>& me, QueryTile queries, WarpStorage& ring,
+                            BlockStorage& block)
+      : p_(p), me_(me), ring_(ring), block_(block) {
+    JITKV_UNROLL
+    for (int n = 0; n < kFragments; ++n) {
+      const int row = 8 * n + me.lane / 4;
+      query_[n].load(p, me, queries, row, me.lane % 4, me.dim_part * T::kKeyDims);
+      query_rope_[n].load(p, me, queries, row, me.lane % 4, Key::head_dim + me.dim_part * T::kRopeDims);
+    }
+  }
+
+  JITKV_DEVICE void prepare_query() {
+    JITKV_UNROLL
+    for (int n = 0; n < kFragments; ++n) {
+      const float factor = query_[n].template prepare<1>();
+      const float rope_factor = query_rope_[n].template prepare<1>();
+      JITKV_UNROLL
+      for (int j = 2 * n; j < 2 * n + 2; ++j) {
+        factors_[j] = KeyQuery::kIsShifted ? shuffle(factor, row(j) % 8 * 4) : 1.f;
+        rope_factors_[j] = RopeQuery::kIsShifted ? shuffle(rope_factor, row(j) % 8 * 4) : 1.f;
+      }
+      if (!kParksQuery || me_.kv_part) continue;
+      JITKV_UNROLL
+      for (int step = 0; step < kKeySteps; ++step) parked(n, step) = operand(query_[n], step);
+    }
+    if (kParksQuery && T::kKvWarps > 1) __syncthreads();
+  }
+
+  JITKV_DEVICE void fetch(typename T::KvSource& source, int step) {
+    if (step < source.num_tiles()) {
+      const auto tile = source.tile(step);
+      Stage& stage = ring_.stages[filling_];
+      sync_warp();  // every lane has finished with the stage's last tile
+      stage.keys.fetch(p_.key.cache, tile, me_);
+      stage.rope.fetch(p_.rope.cache, tile, me_);
+      stage.values.fetch(p_.value.cache, tile, me_);
+      if constexpr (kHasTokenScales) {
+        const uint32_t key = me_.lane % kTileKeys, is_value = me_.lane / kTileKeys;
+        const Place place = tile.place(key);
+        char* const scale =
+            is_value ? me_.token_scale_address(p_.value, place) : me_.token_scale_address(p_.key, place);
+        const bool is_wanted = is_value ? Value::has_token_scales : Key::has_token_scales;
+        cp_async_4(&stage.scales[is_value][key], scale, is_wanted && tile.has(key));
+      }
+      if (me_.lane == 0) stage.mask = tile.mask;
+    }
+    cp_async_commit_group();
+    filling_ = filling_ == kLookahead ? 0 : filling_ + 1;
+  }
+
+  JITKV_DEVICE uint32_t wait() {
+    cp_async_wait_group<kLookahead>();
+    sync_warp();
+    return current().mask;
+  }
+
+  JITKV_DEVICE void multiply_keys(Scores& scores) {
+    Scores latent = {}, rope = {};
+    multiply<kFormatOf<Key>>(current().keys, latent,
+                             [&](int n, int step) { return kParksQuery ? parked(n, step) : operand(query_[n], step); });
+    multiply<kFormatOf<Rope>>(current().rope, rope, [&](int n, int step) { return operand(query_rope_[n], step); });
+    JITKV_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const float scale = Key::has_token_scales ? current().scales[0][key(i)] : 1.f;
+      JITKV_UNROLL
+      for (int j = 0; j < kLaneRows; ++j) {
+        scores[j][i] = latent[j][i] * factors_[j] * scale;
+        if (T::kRopeDims) scores[j][i] += rope[j][i] * rope_factors_[j] * (Rope::has_token_scales ? scale : 1.f);
+      }
+    }
+  }
+
+  JITKV_DEVICE float value_scale(int i) { return current().scales[1][key(i)]; }
+
+  // Leaves P as it was rounded.
+  JITKV_DEVICE void multiply_values(Scores& probabilities, float (&output)[kLaneRows][kLaneDims]) {
+    constexpr Format kFormat = kMmaFormat<kFormatOf<Value>>;
+    uint32_t b[kFragments][2];
+    JITKV_UNROLL
+    for (int n = 0; n < kFragments; ++n) {
+      JITKV_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        float &even = probabilities[2 * n][i], &odd = probabilities[2 * n + 1][i];
+        const uint32_t pair = Hardware<kFormat>::encode(even, odd);
+        Hardware<kFormat>::decode(pair, even, odd);
+        b[n][i] = movmatrix_trans(pair);
+      }
+    }
+    const auto add = [&](int step, uint2 first, uint2 second) {
+      JITKV_UNROLL
+      for (int n = 0; n < kFragments; ++n) {
+        mma_m16n8k16<kFormat>(output[2 * n][2 * step], output[2 * n + 1][2 * step], output[2 * n][2 * step + 1],
+                              output[2 * n + 1][2 * step + 1], first, second, {b[n][0], b[n][1]});
+      }
+    };
+    if constexpr (P::is_latent) Values::for_each_step(current().keys, me_.lane, add);
+    else Values::for_each_step(current().values, me_.lane, add);
+  }
+
+ private:
+  using KeyQuery = QueryFragment<T, kFormatOf<Key>, T::kKeyDims>;
+  using RopeQuery = QueryFragment<T, kFormatOf<Rope>, T::kRopeDims>;
+
+  // query(n, step) gives the right operand.
+  template <Format F, class Keys, class GetQuery>
+  JITKV_DEVICE void multiply(Keys& keys, Scores& scores, GetQuery query) {
+    keys.for_each_step(me_.lane, [&](int step, uint2 first, uint2 second) {
+      JITKV_UNROLL
+      for (int n = 0; n < kFragments; ++n) {
+        mma_m16n8k16<kMmaFormat<F>>(scores[2 * n][0], scores[2 * n + 1][0], scores[2 * n][1], scores[2 * n + 1][1],
+                                    first, second, query(n, step));
+      }
+    });
+  }
+
+  static JITKV_DEVICE uint2 operand(const auto& query, int step) {
+    return {query.words[2 * step], query.words[2 * step + 1]};
+  }
+
+  JITKV_DEVICE uint2& parked(int n, int step) {
+    return block_.query[(me_.peer(0) * kFragments + n) * kKeySteps + step][me_.lane];
+  }
+
+  // The oldest stage, which the next fetch will refill.
+  JITKV_DEVICE Stage& current() { return ring_.stages[filling_]; }
+
+  const P& p_;
+  const WarpCoord<T>& me_;
+  WarpStorage& ring_;
+  BlockStorage& block_;
+  uint32_t filling_ = 0;
+  KeyQuery query_[kFragments];
+  RopeQuery query_rope_[kFragments];
+  float factors_[kLaneRows], rope_factors_[kLaneRows];
+};
+
+template <class P>
+Status run_decode(const P& p, Context& context) {
+  return launch_split_kv<WarpBlock<Sm80Mainloop<P>>>(p, context);
+}
+
+}  // namespace jitkv

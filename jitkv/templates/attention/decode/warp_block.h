@@ -1,0 +1,212 @@
+// A decode block in which each warp runs a main loop over its own tiles of 16 keys.
+//
+// A main loop has a ScoreLayout `Layout`, and says which row(j), key(i) and dim(k) a lane holds. It
+// loads a tile with fetch(source, step), kLookahead steps before wait() makes it the current one,
+// and has the two products: multiply_keys(S) and multiply_values(P, O).
+#pragma once
+#include "arch/barrier.h"
+#include "attention/decode/kernel.h"
+#include "attention/softmax.h"
+
+namespace jitkv {
+
+template <class Mainloop>
+class WarpBlock {
+ public:
+  using T = typename Mainloop::T;
+  using Partial = Fp32Partial<T>;
+
+ private:
+  using P = typename T::Params;
+  using Coord = WarpCoord<T>;
+  using Layout = typename Mainloop::Layout;
+  using Scores = typename Layout::Scores;
+  static constexpr int kLaneRows = Layout::kRows, kLaneKeys = Layout::kKeys;
+  static constexpr int kLaneDims = Mainloop::kLaneDims;
+  static constexpr int kKvWarps = T::kKvWarps, kDimWarps = T::kDimWarps;
+  static constexpr bool kHasValueScales = T::Value::has_token_scales;
+  // Quantised values are multiplied in fp16.
+  using Softmax = OnlineSoftmax<Layout, CodecOf<typename T::Value>::kIsQuantized ? 10 : 0>;
+  using Output = float[kLaneRows][kLaneDims];
+
+ public:
+  struct SharedStorage {
+    union alignas(128) {
+      typename Mainloop::WarpStorage mainloop;
+      Quad output[T::kUsedRows][T::kWarpQuads + 1];  // padded, to spread rows over the banks
+    } warps[T::kWarps];
+    typename Mainloop::BlockStorage mainloop;
+    // Two sets, so that a warp may write the next tile's while others still read the last.
+    alignas(16) float scores[kDimWarps > 1 ? 2 : 1][kDimWarps > 1 ? T::kWarps : 1][kDimWarps > 1 ? kLaneRows : 1]
+                            [kWarpSize][kLaneKeys];
+    struct {
+      float row_max, row_sum;
+    } softmax[T::kWarps][T::kRows];
+    typename SplitKvScheduler<T>::SharedStorage scheduler;
+  };
+
+  static JITKV_DEVICE Coord coord() { return {}; }
+
+  JITKV_DEVICE WarpBlock(const P& p, const Coord& me)
+      : key_scale_(me.head_scale(p.key)), value_scale_(me.head_scale(p.value)) {}
+
+  JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, const KvSplit& split, auto publish,
+                           SharedStorage& shared, BlockResults<Partial>& results) {
+    typename T::KvSource source(p, me.lane, errors, split, me.kv_part);
+    Mainloop loop(p, me, split.queries, shared.warps[me.warp].mainloop, shared.mainloop);
+#pragma unroll 1
+    for (int step = 0; step < Mainloop::kLookahead; ++step) loop.fetch(source, step);
+    loop.prepare_query();
+    publish();
+    Output output = {};
+    Softmax softmax;
+#pragma unroll 1
+    for (int step = 0; step < source.num_tiles(); ++step) {
+      loop.fetch(source, step + Mainloop::kLookahead);
+      const uint32_t present = loop.wait();
+      // S = Q @ K^T
+      Scores scores;
+      loop.multiply_keys(scores);
+      if (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
+      const int first_key = source.first_key(step);
+      to_logits(p, key_scale_, scores);
+      apply_mask(scores, [&](int j, int i) {
+        bool is_visible = present >> loop.key(i) & 1;
+        // The source gives only keys that some query sees.
+        if (T::kTileQueries > 1)
+          is_visible &= Mask<P>{p}.visible(split.queries, T::query_of(loop.row(j)), first_key + loop.key(i));
+        return is_visible;
+      });
+      // O += softmax(S) @ V
+      add_values(loop, scores, softmax, output);
+    }
+    epilogue(p, me, split, loop, softmax, output, shared, split.from ? results.continued : results.begun);
+  }
+
+ private:
+  // Each warp of a team has a part of every score. All add them in one order, to get the same bits.
+  static JITKV_DEVICE void sum_over_team(const Coord& me, SharedStorage& shared, uint32_t set, Scores& scores) {
+    using Run = AlignedWords<kLaneKeys>;
+    const auto run = [&](uint32_t part, int j) -> Run& {
+      return *reinterpret_cast<Run*>(shared.scores[set][me.team * kDimWarps + part][j][me.lane]);
+    };
+    JITKV_UNROLL
+    for (int j = 0; j < kLaneRows; ++j) {
+      Run own;
+      JITKV_UNROLL
+      for (int i = 0; i < kLaneKeys; ++i) own.words[i] = float_bits(scores[j][i]);
+      run(me.dim_part, j) = own;
+    }
+    sync_team<T::kBlockTiles * kKvWarps, kDimWarps * kWarpSize>(me.team);
+    JITKV_UNROLL
+    for (int j = 0; j < kLaneRows; ++j) {
+      JITKV_UNROLL
+      for (int part = 0; part < kDimWarps; ++part) {
+        const Run other = run(part, j);
+        JITKV_UNROLL
+        for (int i = 0; i < kLaneKeys; ++i) {
+          const float addend = bits_float(other.words[i]);
+          scores[j][i] = part ? scores[j][i] + addend : addend;
+        }
+      }
+    }
+  }
+
+  static JITKV_DEVICE void add_values(Mainloop& loop, const Scores& logits, Softmax& softmax, Output& output) {
+    // A value's own scale goes into the 16-bit P, so the maximum must allow for its exponent.
+    float scales[kLaneKeys], exponents[kLaneKeys];
+    JITKV_UNROLL
+    for (int i = 0; i < kLaneKeys; ++i) {
+      scales[i] = kHasValueScales ? loop.value_scale(i) : 1.f;
+      exponents[i] = lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), 80);
+    }
+    softmax.update_max([&](int j, int i) { return kHasValueScales ? logits[j][i] + exponents[i] : logits[j][i]; },
+                       [&](int j, float factor) {
+                         JITKV_UNROLL
+                         for (int k = 0; k < kLaneDims; ++k) output[j][k] *= factor;
+                       });
+    Scores probabilities;
+    JITKV_UNROLL
+    for (int j = 0; j < kLaneRows; ++j) {
+      JITKV_UNROLL
+      for (int i = 0; i < kLaneKeys; ++i) {
+        float& probability = probabilities[j][i] = softmax.probability(j, logits[j][i]);
+        if (kHasValueScales) softmax.row_sum[j] += probability, probability *= scales[i];
+      }
+    }
+    loop.multiply_values(probabilities, output);
+    // Summed as the product rounded them, their errors cancel where one key dominates.
+    if (!kHasValueScales) softmax.add_to_sums(probabilities);
+  }
+
+  static JITKV_DEVICE void sync_kv_warps() {
+    if (kKvWarps > 1) __syncthreads();
+    else sync_warp();
+  }
+
+  // Joins the warps along the keys, normalises, and stores.
+  JITKV_DEVICE void epilogue(const P& p, const Coord& me, const KvSplit& split, const Mainloop& loop, Softmax& softmax,
+                             const Output& output, SharedStorage& shared, Partial& partial) const {
+    constexpr int kQuads = T::kWarpQuads;
+    const QueryTile& queries = split.queries;
+    const bool speaks_for_row = loop.key(0) == 0 && me.lane < Layout::kKeyLanes * Layout::kKeyLaneStride;
+    const auto line = [&](int row) { return row * T::kBlockTiles + me.team % T::kBlockTiles; };
+    JITKV_UNROLL
+    for (int j = 0; j < kLaneRows; ++j) {
+      softmax.reduce_sum(j);
+      if (kKvWarps > 1 && speaks_for_row)
+        shared.softmax[me.warp][loop.row(j)] = {softmax.row_max[j], softmax.row_sum[j]};
+    }
+    sync_kv_warps();
+
+    JITKV_UNROLL
+    for (int j = 0; j < kLaneRows; ++j) {
+      const int row = loop.row(j), query = T::query_of(row), head = me.heads.head(row);
+      if (!me.heads.has(row, queries)) continue;
+      const bool has_sink = p.sinks.address && split.from == 0 && queries.position(query) >= 0;
+      const float sink = has_sink ? sink_logit(p, head) : -bits_float(kInfinityBits);
+      float max = fmaxf(softmax.row_max[j], sink);
+      JITKV_UNROLL
+      for (int part = 0; part < kKvWarps && kKvWarps > 1; ++part)
+        max = fmaxf(max, shared.softmax[me.peer(part)][row].row_max);
+      const float rescale = fast_exp2(softmax.row_max[j] - max);
+      float sum = fast_exp2(sink - max + Softmax::kLift) + (kKvWarps > 1 ? 0 : softmax.row_sum[j] * rescale);
+      JITKV_UNROLL
+      for (int part = 0; part < kKvWarps && kKvWarps > 1; ++part) {
+        const auto other = shared.softmax[me.peer(part)][row];
+        sum += other.row_sum * fast_exp2(other.row_max - max);
+      }
+      const float factor = sum == 0 ? 0 : rescale * fast_reciprocal(sum) * value_scale_;
+      float* const staged = &shared.warps[me.warp].output[row][0].x;
+      JITKV_UNROLL
+      for (int k = 0; k < kLaneDims; ++k) {
+        if (T::kValueDims % kWarpSize && loop.dim(k) >= T::kValueDims) continue;
+        staged[loop.dim(k)] = output[j][k] * factor;
+      }
+      if (speaks_for_row && me.kv_part == 0 && me.dim_part == 0) {
+        const float lse = Softmax::lse(max, sum);
+        if (split.is_whole) store_lse(p, queries.first_row + query, head, lse);
+        else partial.lse[line(row)] = lse;
+      }
+    }
+    sync_kv_warps();
+
+    const uint32_t quads = (T::kTileQueries == 1 ? 1 : queries.count) * T::kTileHeads * kQuads;
+#pragma unroll 4
+    for (uint32_t i = me.kv_part * kWarpSize + me.lane; i < quads; i += kKvWarps * kWarpSize) {
+      const uint32_t row = i / kQuads, quad = i % kQuads, column = me.dim_part * kQuads + quad;
+      if (T::kGroupHeads % T::kTileHeads && !me.heads.has(row, queries)) continue;
+      Quad sum = shared.warps[me.peer(0)].output[row][quad];
+      JITKV_UNROLL
+      for (int part = 1; part < kKvWarps; ++part) sum = sum + shared.warps[me.peer(part)].output[row][quad];
+      if (split.is_whole) store_output(p, queries.first_row + T::query_of(row), me.heads.head(row), 4 * column, sum);
+      else partial.quads[line(row) * T::kRowQuads + column] = sum;
+    }
+    sync_kv_warps();
+  }
+
+  const float key_scale_, value_scale_;
+  uint32_t tiles_done_ = 0;
+};
+
+}  // namespace jitkv

@@ -1,0 +1,96 @@
+// Where results go: to the output, or to the workspace if they are one of several KV splits.
+#pragma once
+#include "attention/traits.h"
+#include "common/gpu.h"
+
+namespace jitkv {
+
+struct alignas(16) Quad {
+  float x, y, z, w;
+
+  JITKV_DEVICE Quad operator*(float a) const { return {x * a, y * a, z * a, w * a}; }
+  JITKV_DEVICE Quad operator+(Quad q) const { return {x + q.x, y + q.y, z + q.z, w + q.w}; }
+  JITKV_DEVICE Floats<4> floats() const { return {{x, y, z, w}}; }
+};
+
+// A split's normalised O, and its log-sum-exp in base 2. A line is a row of one of the block's
+// head tiles.
+template <class T, int kLines = T::kUsedRows * T::kBlockTiles>
+struct alignas(64) Fp32Partial {
+  Quad quads[kLines * T::kRowQuads];
+  float lse[kLines];
+
+  JITKV_DEVICE Quad load(uint32_t quad) const { return quads[quad]; }
+};
+
+// The same in half the bytes, with a scale for each warp's share of a line.
+template <class T, int kLines = T::kUsedRows * T::kBlockTiles>
+struct alignas(64) Fp16Partial {
+  using Halves = Pack<Format::kFloat16, 4>;
+  AlignedWords<2> quads[kLines * T::kRowQuads];
+  float lse[kLines], scales[kLines * T::kDimWarps];
+
+  // For a row whose `values` lie in kLanes neighbouring lanes, and are yet to be multiplied by
+  // `normaliser`. Stores its scale, and returns what brings the values near the top of fp16's
+  // range.
+  template <int kLanes, int kCount>
+  JITKV_DEVICE float fit(const float (&values)[kCount], float normaliser, int index, bool stores) {
+    constexpr uint32_t kTopExponent = 14, kOne = 127 << 23;
+    float largest = 0x1p-100f;
+    JITKV_UNROLL
+    for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, fabsf(values[i]));
+    const uint32_t power = (float_bits(max_over_lanes<kLanes>(largest)) & kInfinityBits) - (kTopExponent << 23);
+    if (stores) scales[index] = bits_float(power) * normaliser;
+    return bits_float(2 * kOne - power);
+  }
+
+  JITKV_DEVICE void store(uint32_t quad, Quad scaled) {
+    const Halves halves = to_pack<Format::kFloat16>(scaled.floats());
+    quads[quad] = {{halves.words[0], halves.words[1]}};
+  }
+
+  JITKV_DEVICE Quad load(uint32_t quad) const {
+    const AlignedWords<2> stored = quads[quad];
+    const Floats<4> values = to_floats(Halves{{stored.words[0], stored.words[1]}});
+    return Quad{values[0], values[1], values[2], values[3]} * scales[quad / T::kWarpQuads];
+  }
+};
+
+// Only an odd head size leaves a row's last quad short.
+template <class P>
+JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad quad) {
+  using Out = decltype(P::out);
+  constexpr int kHeadDim = decltype(P::value)::head_dim;
+  char* const start = row_address(p.out, token, head, dim);
+  const auto address = [&](int i) { return start + i * p.out.dim_stride; };
+  const Floats<4> values = quad.floats();
+  if constexpr (kHeadDim % 4 == 0) {
+    to_pack<Out::format>(values).template store<Out::access>(address);
+  } else {
+    JITKV_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i < kHeadDim - dim) store_float<Out::format>(address(i), values[i]);
+    }
+  }
+}
+
+JITKV_DEVICE void store_lse(const auto& p, int token, int head, float base_2) {
+  if (p.lse.address) at<float>(row_address(p.lse, token, head)) = base_2 * kLn2;
+}
+
+// Rows that belong to no request, as in a padded graph, read as an empty request does.
+template <class T, int kThreads, class P>
+JITKV_DEVICE void clear_unowned_rows(const P& p) {
+  constexpr int kRowQuads = T::kRowQuads;
+  const int64_t first = lesser(greater<int64_t>(load_index(p.starts, 0), 0), p.tokens);
+  const int64_t owned = lesser(greater(load_index(p.starts, p.requests), first), p.tokens) - first;
+  for (int64_t i = blockIdx.x; i < p.tokens - owned; i += gridDim.x) {
+    const int token = i < first ? i : i + owned;
+    for (uint32_t quad = threadIdx.x; quad < P::query_heads * kRowQuads; quad += kThreads) {
+      store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
+      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, -bits_float(kInfinityBits));
+    }
+  }
+}
+
+}  // namespace jitkv

@@ -1,0 +1,107 @@
+// Where a main loop's keys come from. A source gives one warp its tiles of 16 keys, in order.
+#pragma once
+#include "attention/mask.h"
+#include "common/gpu.h"
+
+namespace jitkv {
+
+constexpr int kTileKeys = 16;
+
+// The tiles of kKeys keys that hold those of a range, in order.
+template <uint32_t kKeys>
+struct TileList {
+  KeyRange keys;
+  int sink_tiles, skipped, count;
+
+  JITKV_DEVICE explicit TileList(KeyRange range) : keys(range) {
+    const uint32_t first = uint32_t(range.begin) / kKeys;
+    sink_tiles = lesser(ceil_div<uint32_t>(range.sink_end, kKeys), first);
+    skipped = first - sink_tiles;
+    count = ceil_div<uint32_t>(range.end, kKeys) - skipped;
+  }
+
+  JITKV_DEVICE int first_key(int tile) const { return uint32_t(tile < sink_tiles ? tile : tile + skipped) * kKeys; }
+};
+
+// Some queries of a request against the tiles [from, to) of their list.
+struct KvSplit {
+  int request;
+  QueryTile queries;
+  int from, to;
+  bool is_whole;  // or else the combine kernel joins it with the queries' other splits
+};
+
+// Follows the page table. Each lane looks up one entry, a batch ahead of its use, so the main loop
+// never waits for the table. The source gives every kStride-th tile of a split.
+template <class P, uint32_t kStride>
+class PagedKvSource {
+ public:
+  static constexpr uint32_t kPageSize = P::page_size;
+  // An aligned run of this many keys lies within one page and one tile.
+  static constexpr uint32_t kRunKeys = (kPageSize | kTileKeys) & -(kPageSize | kTileKeys);
+  static constexpr uint32_t kTileRuns = kTileKeys / kRunKeys, kBatchTiles = kWarpSize / kTileRuns;
+
+  struct Tile {
+    static constexpr bool kIsInOnePage = kTileRuns == 1;
+    uint32_t first_key;
+    uint32_t mask;  // a bit for each key that is visible and has a page
+    uint32_t page;  // the tile's if it has only one, else this lane's entry in the batch
+    uint32_t first_lane;
+
+    JITKV_DEVICE bool has(uint32_t key) const { return mask >> key & 1; }
+
+    // Every lane must call this. The place means nothing unless has(key).
+    JITKV_DEVICE Place place(uint32_t key) const {
+      if (kIsInOnePage) return {page, first_key % kPageSize + key};
+      return {shuffle(page, first_lane + key / kRunKeys), (first_key + key) % kPageSize};
+    }
+  };
+
+  JITKV_DEVICE PagedKvSource(const P& p, uint32_t lane, FaultSink errors, const KvSplit& split, uint32_t first_tile)
+      : p_(p), errors_(errors), lane_(lane), list_(Mask<P>{p}.keys_for(split.queries)),
+        table_row_(p.table.address + split.request * p.table.row_stride), from_(split.from + first_tile) {
+    count_ = ceil_div<uint32_t>(greater(lesser(split.to, list_.count) - from_, 0), kStride);
+    request_entry(0);
+  }
+
+  JITKV_DEVICE int num_tiles() const { return count_; }
+  JITKV_DEVICE int first_key(int step) const { return list_.first_key(from_ + step * int(kStride)); }
+
+  // Steps must come in order from 0.
+  JITKV_DEVICE Tile tile(uint32_t step) {
+    if (step % kBatchTiles == 0) {
+      const auto note = [&](Fault fault, int64_t value) { report(errors_, fault, value); };
+      const int64_t entry = p_.table.bytes == 8 ? int64_t(high_) << 32 | low_ : high_;
+      page_ = is_wanted_ ? checked_page(p_, entry, note) : -1;
+      request_entry(step + kBatchTiles);
+    }
+    const uint32_t first = first_key(step), first_lane = step % kBatchTiles * kTileRuns;
+    const uint32_t key = lane_ % kTileKeys, page = shuffle(page_, first_lane + key / kRunKeys);
+    const uint32_t mask = ballot(int(page) >= 0) & ballot(list_.keys.meets(first + key, 1));
+    return {first, mask & 0xffff, kTileRuns == 1 ? page : page_, first_lane};
+  }
+
+ private:
+  // The two halves stay apart until they are used: joining them would wait for the load.
+  JITKV_DEVICE void request_entry(int first_step) {
+    const int step = first_step + lane_ / kTileRuns;
+    const uint32_t key = first_key(step) + lane_ % kTileRuns * kRunKeys;
+    is_wanted_ = (step < count_) & list_.keys.meets(key, kRunKeys);
+    if (is_wanted_) {
+      char* const entry = table_row_ + key / kPageSize * p_.table.column_stride;
+      low_ = at<uint32_t>(entry), high_ = at<int32_t>(entry + p_.table.bytes - 4);
+    }
+  }
+
+  const P& p_;
+  FaultSink errors_;
+  uint32_t lane_;
+  TileList<kTileKeys> list_;
+  char* table_row_;
+  int from_, count_;
+  uint32_t page_ = 0, low_ = 0;
+  int32_t high_ = 0;
+  bool is_wanted_;
+};
+
+}  // namespace jitkv

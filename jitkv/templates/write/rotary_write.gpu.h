@@ -1,0 +1,151 @@
+// rotary_write. `lanes` threads take one head of Q, K or V. Each holds `steps` couples of vectors,
+// chosen so that both halves of every rotated pair lie in one thread.
+#pragma once
+#include "common/kv_operand.gpu.h"
+
+namespace jitkv {
+
+constexpr int kBlockThreads = 256;
+
+enum class Role { kQuery, kKey, kValue };
+
+struct Couple {
+  uint32_t dims[2];  // where its vectors begin; the head's width or more if there is none
+  bool rotates;
+};
+
+template <class Params, int kVector>
+JITKV_DEVICE Couple couple_at(uint32_t index, uint32_t pairs, uint32_t width) {
+  const uint32_t dim = index * kVector;
+  if (dim < pairs) {
+    return Params::neox ? Couple{{dim, pairs + dim}, true} : Couple{{2 * dim, 2 * dim + kVector}, true};
+  }
+  const uint32_t half_rest = ceil_div(width - 2 * pairs, 2 * kVector) * kVector;
+  if (dim >= pairs + half_rest) return {{width, width}, false};
+  return {{pairs + dim, pairs + half_rest + dim}, false};
+}
+
+template <class Params, int kVector>
+JITKV_DEVICE void rotate(Floats<kVector> (&x)[2], const Floats<kVector>& cosine, const Floats<kVector>& sine) {
+  JITKV_UNROLL
+  for (int i = 0; i < kVector; ++i) {
+    const int first = Params::neox ? i : 2 * i, second = Params::neox ? kVector + i : 2 * i + 1;
+    float &a = x[first / kVector][first % kVector], &b = x[second / kVector][second % kVector];
+    const float rotated = a * cosine[i] - b * sine[i];
+    b = b * cosine[i] + a * sine[i];
+    a = rotated;
+  }
+}
+
+template <class Norm, int kVector>
+JITKV_DEVICE void normalize(const Norm& norm, uint32_t dim, float inverse_rms, Floats<kVector>& x) {
+  if constexpr (Norm::present) {
+    const auto weight = to_floats(load_row<kVector>(norm, 0, 0, dim));
+    JITKV_UNROLL
+    for (int i = 0; i < kVector; ++i) x[i] = x[i] * inverse_rms * weight[i];
+  }
+}
+
+template <class Operand>
+JITKV_DEVICE void append(const Operand& kv, Place place, uint32_t head, uint32_t dim, const RowPack<Operand>& pack) {
+  store_cached(kv.cache, place, head, dim, to_cache<Operand>(pack, load_scale(kv.scale, place, head)));
+}
+
+template <class Params>
+JITKV_KERNEL(kBlockThreads)
+void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
+  constexpr int kVector = decltype(p.key)::vector, kLanes = Params::lanes, kSteps = Params::steps;
+  constexpr Format kFormat = decltype(p.query)::format;
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, lane = index % kLanes;
+  const uint32_t query_heads = p.query_heads, heads = p.heads;
+  const uint32_t rows = query_heads + heads * (1 + p.value.present), row = index / kLanes % rows;
+  const Role role = row < query_heads ? Role::kQuery : row < query_heads + heads ? Role::kKey : Role::kValue;
+  const uint32_t head = role == Role::kQuery ? row : (row - query_heads) % heads;
+  const uint32_t width = role == Role::kValue ? p.value.head_dim : p.key.head_dim;
+  const uint32_t pairs = role == Role::kValue ? 0 : p.pairs;
+  const int64_t own_token = first_token + index / kLanes / rows;
+  const int64_t token = lesser(own_token, p.tokens - 1);  // whole warps must reach the shuffles
+
+  // 1. Load.
+  wait_for_previous_kernel();
+  const int64_t position = load_index(p.positions, token), slot = load_index(p.slots, token);
+  Couple couples[kSteps];
+  Pack<kFormat, kVector> packs[kSteps][2];
+  JITKV_UNROLL
+  for (int step = 0; step < kSteps; ++step) {
+    couples[step] = couple_at<Params, kVector>(step * kLanes + lane, pairs, width);
+    JITKV_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t dim = couples[step].dims[half];
+      if (dim >= width || own_token != token) continue;
+      packs[step][half] = role == Role::kQuery ? load_row<kVector>(p.query, token, head, dim)
+                          : role == Role::kKey ? load_row<kVector>(p.key.rows, token, head, dim)
+                                               : load_row<kVector>(p.value.rows, token, head, dim);
+    }
+  }
+
+  // 2. The head's mean square.
+  float inverse_rms = 1.f;
+  if constexpr (decltype(p.query_norm)::present || decltype(p.key_norm)::present) {
+    float squares = 0;
+    JITKV_UNROLL
+    for (int vector = 0; vector < 2 * kSteps; ++vector) {
+      const auto x = to_floats(packs[vector / 2][vector % 2]);
+      JITKV_UNROLL
+      for (int i = 0; i < kVector; ++i) squares += x[i] * x[i];
+    }
+    inverse_rms = 1.f / sqrtf(sum_over_lanes<kLanes>(squares) / p.key.head_dim + p.eps);
+  }
+  if (own_token != token) return;
+  const bool reports = row + lane == 0;
+  if (!in_range(position, p.position_limit)) {
+    if (reports) report(errors, Fault::kPosition, position);
+    return;
+  }
+  const bool is_written = is_writable(p.slots, slot);
+  const Place place = place_of(slot, p.page_size);
+
+  JITKV_UNROLL
+  for (int step = 0; step < kSteps; ++step) {
+    // 3. Normalise and rotate.
+    const Couple couple = couples[step];
+    if (role != Role::kValue) {
+      Floats<kVector> x[2] = {to_floats(packs[step][0]), to_floats(packs[step][1])};
+      JITKV_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (couple.dims[half] >= width) continue;
+        if (role == Role::kQuery) normalize(p.query_norm, couple.dims[half], inverse_rms, x[half]);
+        else normalize(p.key_norm, couple.dims[half], inverse_rms, x[half]);
+      }
+      if (couple.rotates) {
+        const uint32_t pair = (step * kLanes + lane) * kVector;
+        rotate<Params>(x, to_floats(load_row<kVector>(p.angles, position, 0, pair)),
+                       to_floats(load_row<kVector>(p.angles, position, 1, pair)));
+      }
+      packs[step][0] = to_pack<kFormat>(x[0]);
+      packs[step][1] = to_pack<kFormat>(x[1]);
+    }
+
+    // 4. Store.
+    JITKV_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t dim = couple.dims[half];
+      const auto& pack = packs[step][half];
+      if (dim >= width) continue;
+      if (role == Role::kQuery) store_row(p.query, token, head, dim, pack);
+      if (role == Role::kKey && p.key_out.present) store_row(p.key_out, token, head, dim, pack);
+      if (role == Role::kKey && is_written) append(p.key, place, head, dim, pack);
+      if (role == Role::kValue && is_written) append(p.value, place, head, dim, pack);
+    }
+  }
+  if (reports) report_if_past_end(p.slots, slot, errors);
+}
+
+template <class Params>
+Status run_rotary_write(const Params& p, Context& context) {
+  const int64_t rows = p.query_heads + p.heads * (1 + p.value.present);
+  const int block = spread_block(p.tokens * rows * p.lanes, kBlockThreads);
+  return launch_over_tokens(context, rotary_write_kernel<Params>, p, p.tokens, rows * p.lanes, block);
+}
+
+}  // namespace jitkv
