@@ -4,7 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .build.errors import BuildError
-from .ops.attention import compute_slots, decode, decode_into, decode_mla, decode_mla_into
+from .ops.attention import (
+    attend,
+    attend_into,
+    compute_slots,
+    decode,
+    decode_into,
+    decode_mla,
+    decode_mla_into,
+)
 from .ops.copies import batched_copy, copy_pages, pinned_empty
 from .ops.gather import gather
 from .ops.planning.faults import check
@@ -39,6 +47,8 @@ __all__ = [
     "PoolStats",
     "RecurrentLayer",
     "Step",
+    "attend",
+    "attend_into",
     "batched_copy",
     "check",
     "compute_slots",

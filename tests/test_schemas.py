@@ -26,4 +26,5 @@ def test_a_function_has_its_ops_arguments_and_describes_the_tensors(name):
     function, arguments = getattr(jitkv, name), OPS[name].schema.arguments
     assert list(inspect.signature(function).parameters) == [one.name for one in arguments]
     text = function.__doc__ + getattr(jitkv, name.removesuffix("_into")).__doc__
+    text += jitkv.decode.__doc__ if "those of `decode`" in text else ""
     assert not [one.name for one in arguments if "Tensor" in str(one.type) and one.name not in text]

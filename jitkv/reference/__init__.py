@@ -5,6 +5,9 @@ share only their signatures with the ops, sync freely and validate little.
 """
 
 from .attention import (
+    attend,
+    attend_float64,
+    attend_into,
     decode,
     decode_float64,
     decode_into,
@@ -18,6 +21,9 @@ from .transfers import copy_pages
 from .writes import rotary_write, write, write_quantized
 
 __all__ = [
+    "attend",
+    "attend_float64",
+    "attend_into",
     "compute_slots",
     "computed_scale",
     "copy_pages",

@@ -14,6 +14,28 @@ from .tables import look_up
 from .twins import twin_of
 
 
+def visibility(
+    length: int,
+    queries: int,
+    window: int | None = None,
+    sink_tokens: int = 0,
+    causal: bool = True,
+    chunk: int | None = None,
+    tree: Tensor | None = None,
+) -> Tensor:
+    """bool [queries, length]: which keys each of a request's last tokens sees."""
+    position, old = torch.arange(length), length - queries
+    visible = (position <= position[old:, None]) | (not causal)
+    if tree is not None and queries <= 64:
+        visible[:, old:] = (tree.cpu()[:, None] >> torch.arange(queries)) & 1
+        position[old:] = old + visible[:, old:].sum(1).clamp(min=1) - 1
+    if window is not None:
+        visible &= (position[old:, None] - position < window) | (position < sink_tokens)
+    if chunk is not None:
+        visible &= position[old:, None] // chunk == position // chunk
+    return visible
+
+
 def _attend(
     query: Tensor,
     read: Callable[[int, Tensor], tuple[Tensor, Tensor]],
@@ -21,27 +43,27 @@ def _attend(
     seq_lens: Tensor,
     query_starts: Tensor | None,
     softmax_scale: float,
-    window: int | None = None,
-    sink_tokens: int = 0,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-    **_: Any,
+    tree: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, Tensor]:
     """`read(request, positions)` gives K and V as `[positions, kv_heads, width]`."""
+    mask = {
+        name: others[name] for name in others.keys() & {"window", "sink_tokens", "causal", "chunk"}
+    }
     query = query.double()
     out = query.new_zeros(*query.shape[:2], value_size)
     lse = query.new_full(query.shape[:2], -torch.inf)
     starts = range(len(seq_lens) + 1) if query_starts is None else query_starts.tolist()
     for request, (start, end) in enumerate(pairwise(starts)):
         length = int(seq_lens[request])
+        drafts = tree[start:end] if tree is not None and end - start <= length else None
         start = max(start, end - length)  # a query before the first key sees nothing
         if start >= end:
             continue
         key_position = torch.arange(length, device=query.device)
-        distance = key_position[start - end :, None] - key_position
-        visible = distance >= 0
-        if window is not None:
-            visible &= (distance < window) | (key_position < sink_tokens)
+        visible = visibility(length, end - start, tree=drafts, **mask).to(query.device)
         used = visible.any(0)
         key, value = read(request, key_position[used])
 
@@ -53,17 +75,20 @@ def _attend(
         total = logits.logsumexp(-1)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.double().reshape(total.shape[1:]))
-        weights = (logits - total[..., None]).exp()
+        weights = (logits - total[..., None]).exp().where(visible[:, None, None, used], 0)
+        # Where logits are huge, their log-sum-exp has rounded the sum away.
+        if sinks is None:
+            weights /= weights.sum(-1, keepdim=True).clamp(min=1e-300)
         out[start:end] = torch.einsum("qhgk,khd->qhgd", weights, value).flatten(1, 2)
         lse[start:end] = total.flatten(1)
     return out, lse
 
 
-@twin_of(jitkv.decode)
-def decode_float64(
+@twin_of(jitkv.attend)
+def attend_float64(
     query: Tensor, softmax_scale: float | None, **others: Any
 ) -> tuple[Tensor, Tensor]:
-    """`decode`'s output and log-sum-exp, unrounded."""
+    """`attend`'s output and log-sum-exp, unrounded."""
     keys, values = open_cache(query.shape[-1], others)
 
     def read(request: int, position: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,9 +114,9 @@ def decode_mla_float64(query: Tensor, latent_size: int, **others: Any) -> tuple[
     return _attend(query, read, latent_size, **others)
 
 
-def decode(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The output of `decode_float64`, whose arguments it takes, in the query's dtype."""
-    return decode_float64(query, *args, **kwargs)[0].to(query.dtype)
+def attend(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The output of `attend_float64`, whose arguments it takes, in the query's dtype."""
+    return attend_float64(query, *args, **kwargs)[0].to(query.dtype)
 
 
 def decode_mla(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -105,11 +130,14 @@ def _fill(out: Tensor, lse: Tensor | None, result: tuple[Tensor, Tensor]) -> Non
         lse.copy_(result[1])
 
 
-def decode_into(out: Tensor, lse: Tensor | None, *args: Any, **kwargs: Any) -> None:
-    """`decode` into `out` and, if given, `lse`."""
-    _fill(out, lse, decode_float64(*args, **kwargs))
+def attend_into(out: Tensor, lse: Tensor | None, *args: Any, **kwargs: Any) -> None:
+    """`attend` into `out` and, if given, `lse`."""
+    _fill(out, lse, attend_float64(*args, **kwargs))
 
 
 def decode_mla_into(out: Tensor, lse: Tensor | None, *args: Any, **kwargs: Any) -> None:
     """`decode_mla` into `out` and, if given, `lse`."""
     _fill(out, lse, decode_mla_float64(*args, **kwargs))
+
+
+decode, decode_into, decode_float64 = attend, attend_into, attend_float64

@@ -111,6 +111,14 @@ def _reads() -> Iterator[Check]:
     arguments += ("BNHD", 0, None, 1, 0, None, None, None, 40, 4, 30.0, torch.randn(8), starts)
     yield Check("decode_into", "window, sinks, queries", arguments, tolerance=_ROUNDING)
 
+    starts = _starts(140, 0, 3, 1)
+    arguments = (_random(144, 8, WIDTH), *_caches(), _table(), lengths, "BNHD", 0, None, 1, 0)
+    arguments += (None, None, None, None, 0, None, None, starts)
+    yield Check("attend", "prefills and a decode", arguments, tolerance=_ROUNDING)
+    tree = torch.tensor([0] * 140 + [0b001, 0b011, 0b101, 1])
+    arguments = (_random(144, 8, WIDTH), torch.zeros(144, 8), *arguments, True, 48, tree)
+    yield Check("attend_into", "chunks and a tree", arguments, tolerance=_ROUNDING)
+
     latent = (_random(4, 16, 576), _random(PAGES, PAGE_SIZE, 576), _table(), lengths, 0.05)
     yield Check("decode_mla", "", latent, tolerance=_ROUNDING)
     arguments = (_random(4, 16, 512), torch.zeros(4, 16), *latent)

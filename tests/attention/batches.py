@@ -41,7 +41,7 @@ class Model:
     scales: tuple = (None, None)  # of K and V: "tensor", "head", "page" or "token"
     layout: str = "BNHD"  # "BND" for MLA
 
-    def call(self, lengths, queries=None, **options):
+    def call(self, lengths, queries=None, op="decode", **options):
         """The op's name, its positional arguments and its keywords."""
         table, is_read = _table(lengths, queries or [1] * len(lengths), self.page_size, options)
         tokens = sum(queries) if queries else len(lengths)
@@ -56,7 +56,7 @@ class Model:
             return "decode_mla", [query, key[:, :, 0], *indices, self.width**-0.5], options
         value, value_scale = self._side(is_read, self.value_width or self.width, self.scales[1])
         options |= {"layout": self.layout, "key_scale": key_scale, "value_scale": value_scale}
-        return "decode", [query, *ARRANGE[self.layout](key, value), *indices], options
+        return op, [query, *ARRANGE[self.layout](key, value), *indices], options
 
     def _side(self, is_read, width, kind):
         dtype, scale = self.cache or self.dtype, None
@@ -83,7 +83,9 @@ def _table(lengths, queries, page_size, options):
     position = torch.arange(columns * page_size)
     length, count = torch.tensor(lengths)[:, None], torch.tensor(queries)[:, None]
     is_near = position > length - count - options.get("window", 1 << 40)
-    is_seen = (
+    if chunk := options.get("chunk"):
+        in_chunk = position >= (length - count).clamp(min=0) // chunk * chunk
+    is_seen = (in_chunk if chunk else True) & (
         (position < length) & (count > 0) & (is_near | (position < options.get("sink_tokens", 0)))
     )
     is_seen = is_seen.view(len(lengths), columns, page_size)

@@ -1,7 +1,15 @@
 """The ops that follow a page table to attend, and to find the slots of new tokens."""
 
-from .decode import decode, decode_into
+from .decode import attend, attend_into, decode, decode_into
 from .latent import decode_mla, decode_mla_into
 from .slots import compute_slots
 
-__all__ = ["compute_slots", "decode", "decode_into", "decode_mla", "decode_mla_into"]
+__all__ = [
+    "attend",
+    "attend_into",
+    "compute_slots",
+    "decode",
+    "decode_into",
+    "decode_mla",
+    "decode_mla_into",
+]

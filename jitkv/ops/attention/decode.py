@@ -1,4 +1,4 @@
-"""decode: paged attention for MHA, GQA and MQA."""
+"""decode and attend: paged attention for MHA, GQA and MQA."""
 
 from torch import Tensor
 
@@ -59,10 +59,47 @@ def decode(
     """
 
 
-decode_into = op_into(decode)
+@op()
+def attend(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor | None,
+    page_table: Tensor,
+    seq_lens: Tensor,
+    layout: str = "BNHD",
+    layer: Dynamic = 0,
+    cache_dtype: CacheDtype = None,
+    page_scale: Dynamic = 1,
+    page_offset: Dynamic = 0,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    window: Dynamic | None = None,
+    sink_tokens: Dynamic = 0,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    query_starts: Tensor | None = None,
+    causal: bool = True,
+    chunk: Dynamic | None = None,
+    tree: Tensor | None = None,
+) -> Tensor:
+    """`decode` for any mix of prefills, chunks, drafts and decodes, and with more kinds of mask.
+
+    Args:
+        causal: if False, a query also sees the keys after it. A window still limits it on the left.
+        chunk: a query at position p sees only the keys k with `k // chunk == p // chunk`.
+        tree: int64 [tokens]. Bit j says that this query sees its request's j-th new token. Its
+            position is then the old length plus its set bits minus one. A request with more than
+            64 new tokens ignores its entries, and is causal.
+
+    The other arguments, and the result, are those of `decode`.
+    """
 
 
-@fakes(decode)
+decode_into, attend_into = op_into(decode), op_into(attend)
+
+
+@fakes(decode, attend)
 def _fake_decode(
     op: str,
     query: Tensor,
@@ -93,7 +130,7 @@ def _fake_decode(
     return query.new_empty(*query.shape[:2], width)
 
 
-@plans(decode, decode_into)
+@plans(decode, decode_into, attend, attend_into)
 def plan_decode(
     call: Call, batch: Batch, cache: CacheArguments, mask: Mask, softmax: Softmax
 ) -> None:

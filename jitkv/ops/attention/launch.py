@@ -10,8 +10,9 @@ from ..arguments.caches import MAX_HEADS
 from ..arguments.views import cache_params, check_dtype, check_writable, rows_params
 from ..planning import Call, Operand
 from . import kernels
+from .masks import check_mask, mask_params
 from .problem import Cached, Problem, Softmax
-from .requests import MAX_COUNT, check_count, request_params
+from .requests import check_count, request_params
 
 MAX_HEAD_SIZE = 2048
 # Kernels hold these, and their quotient, in fp32.
@@ -41,6 +42,7 @@ def launch_attention(call: Call, problem: Problem) -> None:
         call, batch.table, batch.seq_lens, batch.query_starts, cache.page_size
     )
     _check_problem(call, problem)
+    check_mask(call, problem.mask, query.shape[0])
     _check_softmax(call, problem.softmax, query.shape[1])
     tokens, heads = query.shape[0], int(query.shape[1])
     shape = (tokens, heads, problem.value.head_dim)
@@ -84,6 +86,7 @@ def launch_attention(call: Call, problem: Problem) -> None:
         "rope": cached_params(problem.rope),
         "value": cached_params(problem.value),
         **_softmax_params(call, problem),
+        **mask_params(call, problem.mask, call.target.is_gpu and problem.mask.is_usual),
     }
     if kernel.configure:
         params["config"] = kernel.configure(problem, call.target).params(call)
@@ -103,11 +106,6 @@ def _check_problem(call: Call, problem: Problem) -> None:
     if problem.batch.query_starts is None and tokens != requests:
         expected = f"one token for each of {requests} requests, or query_starts"
         raise call.error(query.name, expected, f"{tokens} tokens")
-    mask = problem.mask
-    if mask.window is not None and mask.window < 1:
-        raise call.error("window", "None or at least 1", mask.window)
-    if mask.sink_tokens < 0:
-        raise call.error("sink_tokens", "at least 0", mask.sink_tokens)
 
 
 def _check_softmax(call: Call, softmax: Softmax, heads: Int) -> None:
@@ -142,13 +140,10 @@ def _lse_params(call: Call, lse: Operand | None) -> Params:
 
 def _softmax_params(call: Call, problem: Problem) -> Params:
     """All at run time, so that a model's layers share one binary."""
-    mask, scale, sinks = problem.mask, problem.softmax.softmax_scale, problem.softmax.sinks
-    window = MAX_COUNT if mask.window is None else mask.window
+    scale, sinks = problem.softmax.softmax_scale, problem.softmax.sinks
     return {
         "softmax_scale": problem.key_dim**-0.5 if scale is None else scale,
         "softcap": problem.softmax.softcap or 0.0,
-        "window": call.program.sym(window).min(MAX_COUNT),
-        "sink_tokens": call.program.sym(mask.sink_tokens).min(MAX_COUNT),
         "sinks": {
             "address": Pointer(sinks.address if sinks else 0),
             "stride": call.at_run_time(sinks.strides[0] if sinks else 0),

@@ -14,6 +14,7 @@ class Feature(enum.Enum):
     """What a kernel must do besides causal attention."""
 
     WINDOW = "a window"
+    OTHER_MASKS = "chunks, trees or a non-causal mask"
     SOFTCAP = "a soft cap"
     SINKS = "sinks"
     PAGED_SCALES = "scales per page or token"
@@ -33,6 +34,14 @@ class Batch:
 class Mask:
     window: Int | None = None
     sink_tokens: Int = 0
+    causal: bool = True
+    chunk: Int | None = None
+    tree: Operand | None = None
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it is causal with at most a window, which kernels can be specialised for."""
+        return self.causal and self.chunk is None and self.tree is None
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,7 @@ class Problem:
     def features(self) -> list[Feature]:
         used = {
             Feature.WINDOW: self.mask.window is not None,
+            Feature.OTHER_MASKS: not self.mask.is_usual,
             Feature.SOFTCAP: self.softmax.softcap is not None,
             Feature.SINKS: self.softmax.sinks is not None,
             Feature.PAGED_SCALES: any(part.has_paged_scale for part in self.parts),

@@ -1,6 +1,5 @@
-// Combines the KV splits of a Q tile, by their log-sum-exp.
+// Combines the KV splits of a Q tile, by their denominators.
 #pragma once
-#include "arch/math.h"
 #include "attention/epilogue.h"
 
 namespace jitkv {
@@ -10,7 +9,7 @@ struct alignas(16) SplitInfo {
   int first, splits, first_row, queries;
 };
 
-// A mean of quads, weighted by 2^lse.
+// A mean of quads, weighted by their denominators.
 struct WeightedMean {
   Quad sum;
   float max, total;
@@ -67,8 +66,8 @@ JITKV_DEVICE void combine_splits(const typename T::Params& p, SplitInfo info, ui
         // A split past the last reads that one again and gets no weight: this needs no branch.
         const uint32_t split = next + i * turns;
         const auto& partial = partial_of(split);
-        const float lse = partial.lse[line];
-        loaded[i] = {partial.load(quad), split < info.splits ? lse : -bits_float(kInfinityBits), 1};
+        const auto [max, sum] = partial.denominators[line];
+        loaded[i] = {partial.load(quad) * sum, split < info.splits ? max : -bits_float(kInfinityBits), sum};
       }
       mean.add(loaded);
     }
@@ -87,7 +86,7 @@ JITKV_DEVICE void combine_splits(const typename T::Params& p, SplitInfo info, ui
       const int token = info.first_row + T::query_of(row), head = heads.head(row);
       store_output(p, token, head, quad % kRowQuads * 4,
                    mean.sum * (mean.total == 0 ? 0 : fast_reciprocal(mean.total)));
-      if (quad % kRowQuads == 0) store_lse(p, token, head, mean.max + fast_log2(mean.total));
+      if (quad % kRowQuads == 0) store_lse(p, token, head, {mean.max, mean.total});
     }
     if (turns > 1) __syncthreads();
   }

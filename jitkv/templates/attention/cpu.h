@@ -54,9 +54,9 @@ class Group {
 
   void add_sinks() {
     for (int64_t h = 0; h < heads_; ++h) {
-      const float errors = sink_logit(p_, head(h));
-      raise_max(h, errors);
-      row_sum_[h] += exp2f(errors - row_max_[h]);
+      const float sink = sink_logit(p_, head(h));
+      raise_max(h, sink);
+      row_sum_[h] += exp2f(sink - row_max_[h]);
     }
   }
 
@@ -130,7 +130,7 @@ Status run_decode(const Params& p, Context& context) {
   for (int request = 0; request < p.requests && status == Status::kOk; ++request) {
     const QueryTile queries = read_request(p, request, fail);
     if (queries.count == 0) continue;
-    const KeyRange visible = Mask<Params>{p}.keys_for(queries);
+    const KeyRange visible = Mask<Params>{p, queries}.keys_for(queries);
     for (int64_t column = 0; column * p.page_size < visible.end; ++column) {
       if (visible.meets(column * p.page_size, p.page_size))
         checked_page(p, table_entry(p.table, request, column), fail);
@@ -147,10 +147,15 @@ Status run_decode(const Params& p, Context& context) {
     Group<Params> group(p, token, task / p.tokens);
     if (request >= 0) {
       const QueryTile queries = read_request(p, request);
-      const KeyRange visible = Mask<Params>{p}.keys_for(queries.part(token - queries.first_row, 1));
+      const int query = token - queries.first_row;
+      const VisibleKeys keys = Mask<Params>{p, queries}.visible(queries, query);
+      const KeyRange visible = keys.range;
       group.add_keys(request, 0, visible.sink_end);
       group.add_keys(request, visible.begin, visible.end);
-      if (p.sinks.address && visible.end > 0) group.add_sinks();
+      for (int draft = 0; draft < 64; ++draft) {
+        if (keys.tree >> draft & 1) group.add_keys(request, keys.first_new + draft, keys.first_new + draft + 1);
+      }
+      if (p.sinks.address && queries.position(query) >= 0) group.add_sinks();
     }
     group.store();
   });

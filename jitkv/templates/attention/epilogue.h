@@ -1,5 +1,6 @@
 // Where results go: to the output, or to the workspace if they are one of several KV splits.
 #pragma once
+#include "arch/math.h"
 #include "attention/traits.h"
 #include "common/gpu.h"
 
@@ -13,12 +14,19 @@ struct alignas(16) Quad {
   JITKV_DEVICE Floats<4> floats() const { return {{x, y, z, w}}; }
 };
 
-// A split's normalised O, and its log-sum-exp in base 2. A line is a row of one of the block's
+// A row's softmax denominator, sum * 2^max. As one logarithm, a huge `max` would swallow the sum.
+struct alignas(8) Denominator {
+  float max, sum;
+
+  JITKV_DEVICE float log2() const { return max + fast_log2(sum); }
+};
+
+// A split's normalised O, and its denominators. A line is a row of one of the block's
 // head tiles.
 template <class T, int kLines = T::kUsedRows * T::kBlockTiles>
 struct alignas(64) Fp32Partial {
   Quad quads[kLines * T::kRowQuads];
-  float lse[kLines];
+  Denominator denominators[kLines];
 
   JITKV_DEVICE Quad load(uint32_t quad) const { return quads[quad]; }
 };
@@ -28,7 +36,8 @@ template <class T, int kLines = T::kUsedRows * T::kBlockTiles>
 struct alignas(64) Fp16Partial {
   using Halves = Pack<Format::kFloat16, 4>;
   AlignedWords<2> quads[kLines * T::kRowQuads];
-  float lse[kLines], scales[kLines * T::kDimWarps];
+  Denominator denominators[kLines];
+  float scales[kLines * T::kDimWarps];
 
   // For a row whose `values` lie in kLanes neighbouring lanes, and are yet to be multiplied by
   // `normaliser`. Stores its scale, and returns what brings the values near the top of fp16's
@@ -74,8 +83,8 @@ JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad qu
   }
 }
 
-JITKV_DEVICE void store_lse(const auto& p, int token, int head, float base_2) {
-  if (p.lse.address) at<float>(row_address(p.lse, token, head)) = base_2 * kLn2;
+JITKV_DEVICE void store_lse(const auto& p, int token, int head, Denominator denominator) {
+  if (p.lse.address) at<float>(row_address(p.lse, token, head)) = denominator.log2() * kLn2;
 }
 
 // Rows that belong to no request, as in a padded graph, read as an empty request does.
@@ -88,7 +97,7 @@ JITKV_DEVICE void clear_unowned_rows(const P& p) {
     const int token = i < first ? i : i + owned;
     for (uint32_t quad = threadIdx.x; quad < P::query_heads * kRowQuads; quad += kThreads) {
       store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
-      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, -bits_float(kInfinityBits));
+      if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, {});
     }
   }
 }

@@ -26,7 +26,7 @@ struct TileList {
 // Some queries of a request against the tiles [from, to) of their list.
 struct KvSplit {
   int request;
-  QueryTile queries;
+  QueryTile all_queries, queries;
   int from, to;
   bool is_whole;  // or else the combine kernel joins it with the queries' other splits
 };
@@ -58,7 +58,7 @@ class PagedKvSource {
   };
 
   JITKV_DEVICE PagedKvSource(const P& p, uint32_t lane, FaultSink errors, const KvSplit& split, uint32_t first_tile)
-      : p_(p), errors_(errors), lane_(lane), list_(Mask<P>{p}.keys_for(split.queries)),
+      : p_(p), errors_(errors), lane_(lane), list_(Mask<P>{p, split.all_queries}.keys_for(split.queries)),
         table_row_(p.table.address + split.request * p.table.row_stride), from_(split.from + first_tile) {
     count_ = ceil_div<uint32_t>(greater(lesser(split.to, list_.count) - from_, 0), kStride);
     request_entry(0);

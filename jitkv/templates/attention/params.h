@@ -19,7 +19,8 @@
 //     .has_token_scales   whether the scale can change from one key to the next
 //   softmax_scale, softcap    a cap of 0 is none
 //   sinks                 [query_heads] logits in fp32, or a null address
-//   window, sink_tokens   see mask.h
+//   window, sink_tokens, is_causal, chunk    see mask.h
+//   has_tree, tree, tree_stride    [tokens] of 64 bits: the drafts that each query sees
 //   config                on a GPU; see traits.h
 #pragma once
 #include "common/codec.h"

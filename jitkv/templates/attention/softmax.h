@@ -1,9 +1,7 @@
 // The online softmax of every GPU kernel, in base 2.
 #pragma once
-#include "arch/math.h"
+#include "attention/epilogue.h"
 #include "attention/mask.h"
-#include "attention/params.h"
-#include "common/gpu.h"
 
 namespace jitkv {
 
@@ -30,15 +28,12 @@ JITKV_DEVICE void to_logits(const P& p, float key_scale, float (&scores)[kRows][
   else convert();
 }
 
-// Sets scores[j][i] to -inf unless is_visible(j, i).
-template <int kRows, int kKeys, class IsVisible>
-JITKV_DEVICE void apply_mask(float (&scores)[kRows][kKeys], IsVisible is_visible) {
+// Sets a row's scores[i] to -inf unless is_visible(i).
+template <int kKeys>
+JITKV_DEVICE void apply_mask(float (&scores)[kKeys], auto is_visible) {
   JITKV_UNROLL
-  for (int j = 0; j < kRows; ++j) {
-    JITKV_UNROLL
-    for (int i = 0; i < kKeys; ++i) {
-      if (!is_visible(j, i)) scores[j][i] = -bits_float(kInfinityBits);
-    }
+  for (int i = 0; i < kKeys; ++i) {
+    if (!is_visible(i)) scores[i] = -bits_float(kInfinityBits);
   }
 }
 
@@ -96,7 +91,7 @@ struct OnlineSoftmax {
     row_sum[j] = sum_over_lanes<Layout::kKeyLanes, Layout::kKeyLaneStride>(row_sum[j]);
   }
 
-  static JITKV_DEVICE float lse(float max, float sum) { return max + (fast_log2(sum) - kLift); }
+  static JITKV_DEVICE Denominator denominator(float max, float sum) { return {max, sum * (1.f / (1 << kLiftBits))}; }
 };
 
 }  // namespace jitkv

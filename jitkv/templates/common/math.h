@@ -19,6 +19,9 @@ JITKV_HOST_DEVICE constexpr T ceil_div(T a, std::type_identity_t<T> b) {
   return (a + b - 1) / b;
 }
 
+// The lowest `count` of 32 bits, for any count.
+JITKV_DEVICE uint32_t low_bits(int count) { return count >= 32 ? ~0u : (1u << greater(count, 0)) - 1; }
+
 JITKV_DEVICE uint32_t float_bits(float x) {
   uint32_t bits;
   __builtin_memcpy(&bits, &x, sizeof bits);

@@ -14,4 +14,6 @@ namespace jitkv {
 // Less work than this is not worth waking another thread for.
 constexpr int64_t kElementsPerThread = 1 << 15;
 
+inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+
 }  // namespace jitkv

@@ -23,6 +23,7 @@ JITKV_DEVICE uint32_t shuffle(uint32_t x, int lane) { return __shfl_sync(~0u, x,
 JITKV_DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 JITKV_DEVICE uint64_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 JITKV_DEVICE int lowest_lane(uint64_t votes) { return __ffs(uint32_t(votes)) - 1; }
+JITKV_DEVICE int count_bits(uint64_t bits) { return __popcll(bits); }
 JITKV_DEVICE void sync_warp() { __syncwarp(); }
 
 // Dependent launch. No global access may come before the wait, and ptxas hoists loads that it

@@ -22,6 +22,7 @@ JITKV_DEVICE uint32_t shuffle(uint32_t x, int lane) { return __shfl(x, lane); }
 JITKV_DEVICE float shuffle(float x, int lane) { return __shfl(x, lane); }
 JITKV_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
 JITKV_DEVICE int lowest_lane(uint64_t votes) { return __builtin_ctzll(votes); }
+JITKV_DEVICE int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
 JITKV_DEVICE void sync_warp() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();

@@ -49,7 +49,7 @@ class SplitKvScheduler {
     uint32_t q_tiles, units, stride;
 
     JITKV_DEVICE Extent(const P& p, const SplitSchedule& schedule, QueryTile request) {
-      const Mask<P> mask{p};
+      const Mask<P> mask{p, request};
       q_tiles = P::is_ragged ? ceil_div<uint32_t>(request.count, T::kTileQueries) : 1;
       uint32_t tiles = greater(TileList<kTileKeys>(mask.keys_for(request)).count, 1);
       if (q_tiles > 1)  // they share one bound
@@ -133,8 +133,12 @@ class SplitKvScheduler {
         const uint32_t to = lesser(range.end - start, extent.units);
         if (from >= to) continue;
         const QueryTile queries = at.queries.part(q_tile * T::kTileQueries, T::kTileQueries);
-        const KvSplit split = {int(at.request), queries, int(from << schedule.granularity_bits),
-                               int(to << schedule.granularity_bits), from == 0 && to == extent.units};
+        const KvSplit split = {int(at.request),
+                               at.queries,
+                               queries,
+                               int(from << schedule.granularity_bits),
+                               int(to << schedule.granularity_bits),
+                               from == 0 && to == extent.units};
         attend(split, [&] {
           if (from == 0 || !publishes) return;
           const int before = ceil_div(from, range.size);

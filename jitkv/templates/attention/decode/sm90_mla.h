@@ -122,14 +122,17 @@ class Sm90MlaBlock {
     JITKV_UNROLL
     for (int i = 0; i < 2 * Layout::kKeys; ++i) scores[i % 2][i / 2] *= scale_ * p.softmax_scale * kLog2E;
 
-    const Mask<P> mask{p};
+    const Mask<P> mask{p, split.all_queries};
     const uint64_t present = *reinterpret_cast<uint64_t*>(shared.masks[step % 2]);
     const int first_key = split.from * kTileKeys + step * kStepKeys;
-    if (~present || mask.needs_masking(split.queries, first_key, kStepKeys)) {
-      apply_mask(scores, [&](int j, int i) {
-        const int key = wgmma_column(me.lane, i);
-        return (present >> key & 1) & mask.visible(split.queries, T::query_of(row(me, j)), first_key + key);
-      });
+    if (~present || !mask.common_keys(split.queries).holds(first_key, kStepKeys)) {
+      JITKV_UNROLL
+      for (int j = 0; j < 2; ++j) {
+        const VisibleKeys keys = mask.visible(split.queries, T::query_of(row(me, j)));
+        const uint64_t visible = present & (uint64_t(keys.bits(first_key + 32)) << 32 | keys.bits(first_key));
+        const uint64_t own = visible >> wgmma_column(me.lane, 0);
+        apply_mask(scores[j], [&](int i) { return own >> wgmma_column(0, i) & 1; });
+      }
     }
 
     factors[0] = factors[1] = 1.f;
@@ -197,11 +200,12 @@ class Sm90MlaBlock {
       for (int j = 0; j < 2; ++j) {
         softmax.reduce_sum(j);
         const int own = row(me, j);
-        const float sum = softmax.row_sum[j], lse = Softmax::lse(softmax.row_max[j], sum);
+        const float sum = softmax.row_sum[j];
+        const Denominator denominator = Softmax::denominator(softmax.row_max[j], sum);
         factors[j] = sum == 0 ? 0 : fast_reciprocal(sum) * scale_;
         if (me.lane % 4 || !me.heads.has(own, split.queries)) continue;
-        if (split.is_whole) store_lse(p, split.queries.first_row + T::query_of(own), me.heads.head(own), lse);
-        else partial.lse[own] = lse;
+        if (split.is_whole) store_lse(p, split.queries.first_row + T::query_of(own), me.heads.head(own), denominator);
+        else partial.denominators[own] = denominator;
       }
       shared.normalisers[twin()] = {factors[0], factors[1]};
     }

@@ -68,15 +68,8 @@ class WarpBlock {
       Scores scores;
       loop.multiply_keys(scores);
       if (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
-      const int first_key = source.first_key(step);
       to_logits(p, key_scale_, scores);
-      apply_mask(scores, [&](int j, int i) {
-        bool is_visible = present >> loop.key(i) & 1;
-        // The source gives only keys that some query sees.
-        if (T::kTileQueries > 1)
-          is_visible &= Mask<P>{p}.visible(split.queries, T::query_of(loop.row(j)), first_key + loop.key(i));
-        return is_visible;
-      });
+      mask_scores(p, split, loop, source.first_key(step), present, scores);
       // O += softmax(S) @ V
       add_values(loop, scores, softmax, output);
     }
@@ -109,6 +102,23 @@ class WarpBlock {
           scores[j][i] = part ? scores[j][i] + addend : addend;
         }
       }
+    }
+  }
+
+  static JITKV_DEVICE void mask_scores(const P& p, const KvSplit& split, const Mainloop& loop, int first_key,
+                                       uint32_t present, Scores& scores) {
+    const Mask<P> mask{p, split.all_queries};
+    // The source gives only keys that some query sees.
+    const bool is_shared = T::kTileQueries == 1 && !p.has_tree;
+    if (is_shared || mask.common_keys(split.queries).holds(first_key, kTileKeys)) {
+      JITKV_UNROLL
+      for (auto& row : scores) apply_mask(row, [&](int i) { return present >> loop.key(i) & 1; });
+      return;
+    }
+    JITKV_UNROLL
+    for (int j = 0; j < kLaneRows; ++j) {
+      const uint32_t visible = present & mask.visible(split.queries, T::query_of(loop.row(j))).bits(first_key);
+      apply_mask(scores[j], [&](int i) { return visible >> loop.key(i) & 1; });
     }
   }
 
@@ -184,9 +194,9 @@ class WarpBlock {
         staged[loop.dim(k)] = output[j][k] * factor;
       }
       if (speaks_for_row && me.kv_part == 0 && me.dim_part == 0) {
-        const float lse = Softmax::lse(max, sum);
-        if (split.is_whole) store_lse(p, queries.first_row + query, head, lse);
-        else partial.lse[line(row)] = lse;
+        const Denominator denominator = Softmax::denominator(max, sum);
+        if (split.is_whole) store_lse(p, queries.first_row + query, head, denominator);
+        else partial.denominators[line(row)] = denominator;
       }
     }
     sync_kv_warps();
