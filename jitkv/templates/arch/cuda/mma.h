@@ -26,7 +26,16 @@ JITKV_DEVICE uint32_t movmatrix_trans(uint32_t pair) {
   return pair;
 }
 
-// Loads four such matrices, transposed. Lane l names row l % 8 of matrix l / 8.
+// Loads four such matrices. Lane l names row l % 8 of matrix l / 8.
+JITKV_DEVICE uint4 ldmatrix_x4(const char* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
 JITKV_DEVICE void ldmatrix_x4_trans(uint32_t (&m)[4], const char* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])

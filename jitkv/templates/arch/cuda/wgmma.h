@@ -26,6 +26,17 @@ JITKV_DEVICE uint64_t make_smem_desc(const void* tile, uint32_t offset) {
 // Between a thread's writes to shared memory and the barrier after which products read them.
 JITKV_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Changes the registers of each thread of this warpgroup. A rise waits for others to fall.
+template <int kRegisters>
+JITKV_DEVICE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+JITKV_DEVICE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
 // Keeps the compiler from moving its own uses of the accumulators past this point.
 template <int kCount>
 JITKV_DEVICE void pin_registers(float (&d)[2][kCount]) {
@@ -54,6 +65,11 @@ JITKV_DEVICE void wgmma_wait_group(float (&d)[2][kCount]) {
 #define JITKV_TEN(X, t) X(t##0) X(t##1) X(t##2) X(t##3) X(t##4) X(t##5) X(t##6) X(t##7) X(t##8) X(t##9)
 #define JITKV_N60(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) JITKV_TEN(X, 1) JITKV_TEN(X, 2)
 #define JITKV_N64(X) JITKV_N60(X) X(30) X(31)
+#define JITKV_N80(X) JITKV_N60(X) JITKV_TEN(X, 3)
+#define JITKV_N96(X) JITKV_N60(X) JITKV_TEN(X, 3) X(40) X(41) X(42) X(43) X(44) X(45) X(46) X(47)
+#define JITKV_N128(X) JITKV_N60(X) JITKV_TEN(X, 3) JITKV_TEN(X, 4) JITKV_TEN(X, 5) X(60) X(61) X(62) X(63)
+#define JITKV_N176(X) JITKV_N60(X) JITKV_TEN(X, 3) JITKV_TEN(X, 4) JITKV_TEN(X, 5) JITKV_TEN(X, 6) JITKV_TEN(X, 7) X(80) X(81) X(82) X(83) X(84) X(85) X(86) X(87)
+#define JITKV_N192(X) JITKV_N60(X) JITKV_TEN(X, 3) JITKV_TEN(X, 4) JITKV_TEN(X, 5) JITKV_TEN(X, 6) JITKV_TEN(X, 7) JITKV_TEN(X, 8) X(90) X(91) X(92) X(93) X(94) X(95)
 #define JITKV_N256(X) JITKV_N60(X) JITKV_TEN(X, 3) JITKV_TEN(X, 4) JITKV_TEN(X, 5) JITKV_TEN(X, 6) \
   JITKV_TEN(X, 7) JITKV_TEN(X, 8) JITKV_TEN(X, 9) JITKV_TEN(X, 10) JITKV_TEN(X, 11)                \
   X(120) X(121) X(122) X(123) X(124) X(125) X(126) X(127)
@@ -71,21 +87,42 @@ JITKV_DEVICE void wgmma_wait_group(float (&d)[2][kCount]) {
 #define JITKV_WGMMA_SS(n, i, j, k)                                                                 \
   JITKV_WGMMA(n, ".reg .pred keep; setp.ne.u32 keep, %" #k ", 0; ",                                \
               "%" #i ", %" #j ", keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(uint32_t(accumulates)))
-#define JITKV_WGMMA_RS(n, i, j, k, l, m)                                                           \
-  JITKV_WGMMA(n, "", "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", 1, 1, 1, 1",                  \
-              "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+#define JITKV_WGMMA_RS(n, i, j, k, l, m, o, transposes)                                            \
+  JITKV_WGMMA(n, ".reg .pred keep; setp.ne.u32 keep, %" #o ", 0; ",                                \
+              "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", keep, 1, 1, " #transposes,           \
+              "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(uint32_t(accumulates)))
 
 // d (+)= a[64, 16] @ b[N, 16]^T, both in shared memory.
 template <Format F, int kCount>
 JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint64_t a, uint64_t b, bool accumulates) {
   JITKV_WGMMA_SS(64, 32, 33, 34)
+  JITKV_WGMMA_SS(80, 40, 41, 42)
+  JITKV_WGMMA_SS(96, 48, 49, 50)
+  JITKV_WGMMA_SS(128, 64, 65, 66)
+  JITKV_WGMMA_SS(176, 88, 89, 90)
+  JITKV_WGMMA_SS(192, 96, 97, 98)
   static_assert(kCount == 0, "add a line for this N");
 }
 
-// d += a[64, 16] @ b[16, N], with `a` in registers.
+// The same with `a` in registers, laid out as mma.m16n8k16 has it.
 template <Format F, int kCount>
-JITKV_DEVICE void wgmma_transposed_b(float (&d)[2][kCount], uint4 a, uint64_t b) {
-  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132)
+JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates) {
+  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 0)
+  JITKV_WGMMA_RS(80, 40, 41, 42, 43, 44, 45, 0)
+  JITKV_WGMMA_RS(96, 48, 49, 50, 51, 52, 53, 0)
+  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 0)
+  JITKV_WGMMA_RS(176, 88, 89, 90, 91, 92, 93, 0)
+  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 0)
+  static_assert(kCount == 0, "add a line for this N");
+}
+
+// d (+)= a[64, 16] @ b[16, N], with `a` in registers.
+template <Format F, int kCount>
+JITKV_DEVICE void wgmma_transposed_b(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates = true) {
+  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 1)
+  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 1)
+  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 1)
+  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132, 133, 1)
   static_assert(kCount == 0, "add a line for this N");
 }
 // clang-format on
