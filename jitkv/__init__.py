@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         PagedKVCache,
         PoolStats,
         RecurrentLayer,
+        SharedLayer,
         Step,
     )
     from .prebuild import warm
@@ -46,6 +47,7 @@ __all__ = [
     "PagedKVCache",
     "PoolStats",
     "RecurrentLayer",
+    "SharedLayer",
     "Step",
     "attend",
     "attend_into",

@@ -1,7 +1,7 @@
-"""A paged cache for a whole model: pools, page tables and the sequences that hold the pages."""
+"""A paged cache for a whole model. docs/architecture.md says which file does what."""
 
 from .cache import PagedKVCache
-from .layers import AttentionLayer, LatentLayer, RecurrentLayer
+from .layers import AttentionLayer, LatentLayer, RecurrentLayer, SharedLayer
 from .sequences import OutOfPages
 from .step import Step
 from .views import CacheStats, LayerState, LayerView, PoolStats
@@ -16,5 +16,6 @@ __all__ = [
     "PagedKVCache",
     "PoolStats",
     "RecurrentLayer",
+    "SharedLayer",
     "Step",
 ]

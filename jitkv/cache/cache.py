@@ -1,27 +1,31 @@
-"""The cache object."""
+"""The cache object: the public calls, each handed to the part that does the work."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import snapshot, warming
-from .indices import StepBuilder
-from .layers import Layer, require_integers
-from .limits import MAX_COUNT, Limits, require_at_most
-from .pools import Options, Pool, Requests, ops
+from . import drafts, export, snapshot, warming
+from .append import plan_append, require_counts
+from .blueprint import size_cache
+from .checkpoints import Checkpoints
+from .drafts import Indices
+from .layers import Layer, SharedLayer
+from .pools import Options, Pool, Requests
 from .prefill import attend_runs, suits_sdpa
+from .prefixes import Prefixes, TokenIds, check_salt, require_written
+from .reports import cache_stats, layer_view
 from .sequences import OutOfPages, Sequences
 from .step import Step
+from .stepper import Stepper
 from .storage import Storage, parse_dtype
-from .transfers import Selection, Transfers, copy_pages
+from .swap import Swap
+from .tiers import Tiers
+from .transfers import Transfers
 from .views import CacheStats, LayerState, LayerView
-
-T = TypeVar("T")
 
 
 class PagedKVCache:
@@ -31,15 +35,19 @@ class PagedKVCache:
     name a layer and never pick a table, so no layer can read through another's.
 
     Any `max_sequences` sequences fit that have `max_tokens` tokens in all and at most `max_length`
-    each. `max_chunk` is the most that one sequence appends in a step: the smaller it is, the
-    smaller the pools of windowed layers. Windows keep `max_rollback` more tokens for `truncate`.
-    8-bit dtypes get a scale for each token and head. One thread and one stream drive a cache.
+    each. `max_bytes` bounds the memory on the device, and sets `max_tokens` if that is not given.
+    `max_chunk` is the most that one sequence appends in a step: the smaller it is, the smaller the
+    pools of windowed layers. Windows keep `max_rollback` more tokens for `truncate`. 8-bit dtypes
+    get a scale for each token and head.
+
+    Evicted prefixes move to `host_bytes` of pinned memory. Recurrent layers keep the states of up
+    to `max_checkpoints` prefixes on the device. One thread and one stream drive a cache.
     """
 
     def __init__(
         self,
         layers: Sequence[Layer],
-        max_tokens: int,
+        max_tokens: int | None = None,
         max_sequences: int = 64,
         max_length: int | None = None,
         max_rollback: int = 0,
@@ -47,115 +55,73 @@ class PagedKVCache:
         dtype: torch.dtype | str = torch.bfloat16,
         device: torch.device | str | None = None,
         max_chunk: int | None = None,
+        max_bytes: int | None = None,
+        host_bytes: int = 0,
+        max_checkpoints: int | None = None,
     ) -> None:
-        length = max_tokens if max_length is None else max_length
-        chunk = length if max_chunk is None else max_chunk
-        limits = Limits(max_tokens, max_sequences, length, chunk, page_size, max_rollback)
-        self._allocate(layers, limits, parse_dtype(dtype), torch.empty(0, device=device).device)
-
-    @torch.inference_mode(False)
-    def _allocate(
-        self,
-        layers: Sequence[Layer],
-        limits: Limits,
-        dtype: torch.dtype | str,
-        device: torch.device,
-        sequences: Sequences | None = None,
-    ) -> None:
-        self._limits, self.max_length, self.page_size = limits, limits.max_length, limits.page_size
-        self.dtype, self.device, self._on_gpu = dtype, device, device.type == "cuda"
-        self._storage = Storage(layers, limits, dtype, device)
-        self.layers = self._storage.layers
-        self._sequences = sequences or Sequences(self._storage.life_cycles, limits)
-        self._builder = StepBuilder(self._sequences, device)
-        self._transfers = Transfers(self._sequences.tables, device)
-        self._host_copies: dict[Hashable, list[list[Tensor]]] = {}
-        self._step: Step | None = None
-        self._step_lost_pages = False
-        self._steps = 0
-        self._can_copy = False
-
-    def __copy__(self) -> NoReturn:
-        raise TypeError(
-            "copy.copy: two caches cannot share their pools; use copy.deepcopy, or fork a sequence"
-        )
-
-    def __getstate__(self) -> tuple[int, snapshot.Snapshot]:
-        self._transfers.finish()
-        host_copies = {
-            name: [list(map(snapshot.as_bytes, part)) for part in host]
-            for name, host in self._host_copies.items()
-        }
-        return snapshot.VERSION, snapshot.Snapshot(
-            self.layers, self._limits, self.dtype, torch.empty(0, device=self.device),
-            self._sequences, list(map(snapshot.read_pages, self._in_use())), host_copies,
-            self._steps, self._builder.tables_prepared,
+        blueprint, sizes = size_cache(
+            layers, parse_dtype(dtype), max_bytes, host_bytes, max_tokens=max_tokens,
+            max_sequences=max_sequences, max_length=max_length, max_chunk=max_chunk,
+            page_size=page_size, max_rollback=max_rollback, max_checkpoints=max_checkpoints,
         )  # fmt: skip
-
-    def __setstate__(self, state: object) -> None:
-        saved = snapshot.checked(state)
-        device = saved.on_device.device
-        self._allocate(saved.layers, saved.limits, saved.dtype, device, saved.sequences)
-        self._steps, self._builder.tables_prepared = saved.steps, saved.tables_prepared
-        for selection, contents in zip(self._in_use(), saved.contents, strict=True):
-            snapshot.write_pages(selection, contents)
-        for name, outline in self._sequences.offloaded.items():
-            host = self._transfers.host_copy(self._selections(0, outline.columns))
-            for tensor, data in zip(chain(*host), chain(*saved.host_copies[name]), strict=True):
-                snapshot.as_bytes(tensor).copy_(data)
-            self._host_copies[name] = host
-
-    def _in_use(self) -> list[Selection]:
-        pages = [np.flatnonzero(table.holders) for table in self._sequences.tables]
-        rows = np.array([*self._sequences.rows.values()], np.int64)
-        paged = zip(self._storage.page_tensors, pages, strict=True)
-        return [*paged, (self._storage.state_tensors, rows)]
+        self._storage = storage = Storage(blueprint, sizes, torch.empty(0, device=device))
+        self._sequences = sequences = Sequences(blueprint.cycles, sizes)
+        self._transfers = transfers = Transfers(storage)
+        self._tiers = [
+            Tiers(n, table.allocator, storage, transfers)
+            for n, table in enumerate(sequences.tables)
+        ]
+        self._stepper = Stepper(sequences, storage, self._tiers, transfers)
+        self._swap = Swap(sequences, storage, self._tiers, transfers)
+        checkpoints = Checkpoints(storage, transfers) if storage.states else None
+        self._prefixes = Prefixes(sequences, self._tiers, checkpoints, transfers)
+        self.layers, self.dtype, self.device = blueprint.layers, blueprint.dtype, storage.device
+        self.max_tokens, self.max_length = sizes.limits.max_tokens, sizes.limits.max_length
+        self.page_size = blueprint.page_size
 
     # A step
 
-    def begin_step(self, tokens: Mapping[Any, int], pad_to: int | None = None) -> Step:
+    def fits(self, tokens: Mapping[Any, int]) -> bool:
+        """Whether `begin_step(tokens)` would succeed. Changes nothing."""
+        try:
+            plan_append(self._sequences, tokens)
+        except OutOfPages:
+            return False
+        except ValueError:
+            require_counts("fits", tokens)
+            return False
+        return True
+
+    def begin_step(
+        self,
+        tokens: Mapping[Any, int],
+        pad_to: int | None = None,
+        parents: Mapping[Any, Indices] | None = None,
+    ) -> Step:
         """Make room for `tokens[name]` more tokens of each sequence; a new name starts one.
 
         The step's rows follow the order of `tokens`, padded to `pad_to` rows. Steps of one padded
         size keep their addresses. Call this outside a compiled or captured graph.
+
+        `parents[name]`, integers `[tokens[name]]`, makes those tokens a tree of drafts: each is the
+        index of an earlier one of them, or -1 to follow the sequence's last token.
         """
         self._refuse_capture("begin_step")
-        if pad_to is not None:
-            require_integers("begin_step", 0, pad_to=pad_to)
-            require_at_most("begin_step", "pad_to", pad_to, MAX_COUNT)
-            pad_to = int(pad_to)
-        if self._transfers.in_flight:
-            rows = self._sequences.rows
-            self._transfers.settle([rows[name] for name in tokens if name in rows])
-        plan = self._with_room(lambda: self._sequences.plan(tokens))
-        if pad_to is not None and plan.tokens > pad_to:
-            raise ValueError(
-                f"begin_step: pad_to must be at least the step's {plan.tokens} tokens, got {pad_to}"
-            )
-        frame = self._builder.prepare(plan, pad_to)
-        self._end_step()
-
-        placed = self._sequences.append(plan)
-        for tensors, pairs in zip(self._storage.page_tensors, placed.copies, strict=True):
-            copy_pages(tensors, tensors, pairs)
-        if plan.started and (states := self._storage.state_tensors):
-            self._transfers.settle(plan.started)
-            torch._foreach_zero_([state[row] for row in plan.started for state in states])
-        self._step = self._builder.build(tuple(tokens), plan, placed, frame, pad_to is not None)
-        self._steps += 1
-        return self._step
+        return self._stepper.begin(tokens, pad_to, parents)
 
     def write(self, step: Step, layer: int, key: Tensor, value: Tensor | None = None) -> None:
-        """Store the step's keys and values, each `[rows, heads, size]`.
+        """Store the step's keys and values, each `[rows, heads, size]` in a float dtype.
 
         A latent layer takes the latent as `key` and the rotary part as `value`, or whole rows.
         """
         pool, index = self._place("write", step, layer)
+        if isinstance(self.layers[layer], SharedLayer):
+            raise self._wrong_layer("write", layer, "a layer with keys of its own")
         rows = step.positions.shape[0]
         if key.shape[0] != rows:
             raise ValueError(f"write: key must have the step's {rows} rows, got {key.shape[0]}")
         pool.write(index, key, value, step._slots[pool.table])
-        step._used = True
+        self._stepper.note_write(step, layer)
 
     def attend(
         self,
@@ -173,19 +139,21 @@ class PagedKVCache:
         absorbed query and needs `softmax_scale`. Padded rows give zeros.
         """
         pool, index = self._place("attend", step, layer)
-        table = self._sequences.tables[pool.table]
-        options = Options(softmax_scale, window or table.window, table.sink_tokens, softcap, sinks)
+        cycle = self._storage.blueprint.cycles[pool.table]
+        options = Options(softmax_scale, window or cycle.window, cycle.sink_tokens, softcap, sinks)
         pool.check(query, step.positions.shape[0], options)
         if window is not None and not (
-            isinstance(window, (Integral, torch.SymInt)) and 0 < window <= (table.window or window)
+            isinstance(window, (Integral, torch.SymInt)) and 0 < window <= (cycle.window or window)
         ):
             raise ValueError(
                 f"attend: window must be a positive integer within layer {layer}'s own "
-                f"({table.window}), got {window!r}"
+                f"({cycle.window}), got {window!r}"
             )
+        if cycle.chunk or step.tree is not None:
+            raise NotImplementedError("attend: no kernel takes a chunk or a tree yet; use view")
         # `decode` is right for any number of queries, and in a graph SDPA would fix the lengths.
         compiling = torch.compiler.is_compiling()
-        if compiling or step._runs is None or not suits_sdpa(options) or self._capturing():
+        if compiling or step._runs is None or not suits_sdpa(options) or self._stepper.capturing():
             requests = Requests(step._tables[pool.table], step.seq_lens, step._query_starts)
             return pool.decode(index, query, requests, options)
         return attend_runs(step, pool, index, query, options)
@@ -197,62 +165,89 @@ class PagedKVCache:
         strides, `contiguous` gives the whole pool, with a `page_scale` and `page_offset`.
         """
         pool, index = self._place("view", step, layer)
-        step._used = True
-        if not torch.compiler.is_compiling() and not self._capturing():
-            self._builder.clear_stale_entries()
-        table, slots = step._tables[pool.table], step._slots[pool.table]
-        scale, offset = (len(pool.layers), index) if contiguous else (1, 0)
-        if contiguous:
-            slots = torch.empty_like(slots)
-            size = self.page_size
-            ops.compute_slots(table, step.starts, step.seq_lens, slots, size, scale, offset)
-        views = [x.flatten(0, 1) if contiguous else x[:, index] for x in pool.page_tensors()]
-        caches, scales = views[: len(pool.caches)], views[len(pool.caches) :]
-        return LayerView(
-            key_cache=caches[0],
-            value_cache=caches[1] if len(caches) > 1 else None,
-            layout=pool.layout,
-            cache_dtype=pool.cache_dtype,
-            key_scale=scales[0] if scales else None,
-            value_scale=scales[1] if len(scales) > 1 else None,
-            page_table=table,
-            page_scale=scale,
-            page_offset=offset,
-            seq_lens=step.seq_lens,
-            query_starts=step.starts,
-            slots=slots,
-            window=self._sequences.tables[pool.table].window,
-            sink_tokens=self._sequences.tables[pool.table].sink_tokens,
-        )
+        self._stepper.note_write(step, layer)
+        if not torch.compiler.is_compiling() and not self._stepper.capturing():
+            self._stepper.builder.clear_stale_entries()
+        return layer_view(step, pool, index, self._storage.blueprint, contiguous)
 
     def state(self, step: Step, layer: int) -> LayerState:
         """A recurrent layer's states, to update in place. A new sequence's are zero."""
-        self._check_step("state", step)
+        self._stepper.check("state", step)
         if layer not in self._storage.states:
             raise self._wrong_layer("state", layer, "a recurrent layer")
-        step._used = True
+        self._stepper.note_write(step, layer)
         return LayerState(self._storage.states[layer], step._state_rows)
+
+    def accept(self, name: Hashable, path: Indices) -> None:
+        """Keep one path of a sequence's tree of drafts as its next tokens, and drop the rest.
+
+        `path`, integers `[kept]`, leads from a root from parent to child. It may be empty.
+        """
+        self.accept_all({name: path})
+
+    def accept_all(self, paths: Mapping[Any, Indices]) -> None:
+        """`accept` for several sequences, in one launch."""
+        self._refuse_capture("accept")
+        checked = drafts.check_paths(self._sequences, paths)
+        self._stepper.note_move(checked)
+        drafts.accept(checked, self._sequences, self._storage, self._tiers, self._stepper.builder)
+
+    # Prefixes
+
+    def match(self, name: Hashable, token_ids: TokenIds, salt: Hashable = None) -> int:
+        """Start sequence `name` on the longest cached prefix of `token_ids`, and return its length.
+
+        `token_ids` are 64-bit integers `[tokens]`, in a list or a tensor. The length is less than
+        theirs, so that there is a token to run. Sequences with different salts share nothing.
+        """
+        self._before_copies("match")
+        hit = self._prefixes.match(name, token_ids, salt)
+        self._stepper.note_reuse()
+        return hit
+
+    def publish(self, name: Hashable, token_ids: TokenIds) -> None:
+        """Let later sequences match this one, whose tokens are `token_ids`, integers `[tokens]`.
+
+        Ids past the sequence's length are ignored. Call this after the forward pass.
+        """
+        self._before_copies("publish")
+        self._prefixes.publish(name, token_ids, self._stepper.written("publish", name))
+
+    def forget_prefixes(self) -> None:
+        """Drop every cached prefix. Sequences that have tokens now go on, but publish no more."""
+        self._prefixes.forget()
 
     # Sequences
 
+    @property
+    def sequences(self) -> tuple[Hashable, ...]:
+        """The names of the resident sequences, and then of the offloaded ones."""
+        return (*self._sequences.rows, *self._sequences.swapped)
+
     def __contains__(self, name: Hashable) -> bool:
-        return name in self._sequences.rows or name in self._sequences.offloaded
+        return name in self._sequences
 
     def length(self, name: Hashable) -> int:
         """The sequence's tokens, those of the current step included."""
-        if name in self._sequences.offloaded:
-            return self._sequences.offloaded[name].length
-        return int(self._sequences.lengths[self._sequences.row("length", name)])
+        return self._sequences.length("length", name)
 
     def fork(self, source: Hashable, target: Hashable) -> None:
         """Start `target` as a copy of `source`. They share pages until one writes to them."""
-        if target in self:
-            raise ValueError(f"fork: there is a sequence {target!r} already")
+        self._sequences.refuse_known("fork", target)
         self._share("fork", {target: source})
 
     def reorder(self, sources: Mapping[Any, Hashable]) -> None:
         """Make each key a fork of what its value was, all at once, as beam search does."""
         self._share("reorder", sources)
+
+    def _share(self, call: str, sources: Mapping[Any, Hashable]) -> None:
+        self._before_copies(call)
+        rows = np.concatenate(self._sequences.share(call, sources))
+        self._prefixes.share(sources)
+        self._stepper.note_share(sources)
+        self._transfers.wait_for_rows(rows)
+        if self._storage.states and sources:
+            self._storage.copy_states(*self._stepper.builder.upload(rows).chunk(2))
 
     def truncate(self, name: Hashable, length: int) -> None:
         """Keep the first `length` tokens.
@@ -270,62 +265,61 @@ class PagedKVCache:
                     f"length {self.length(name)}, got {length}; fork before the step instead"
                 )
         self._sequences.truncate(lengths)
-        self._note_loss(lengths)
+        self._stepper.note_cut(lengths)
+
+    def free(self, name: Hashable) -> None:
+        """Forget a sequence, offloaded or not. Its published pages stay cached."""
+        if self._sequences.swapped.pop(name, None) is None:
+            self._sequences.row("free", name)
+            self._sequences.remove(name)
+            self._stepper.note_cut({name: 0})
+        self._prefixes.leave(name)
+
+    # Sequences that travel
 
     def offload(self, name: Hashable) -> None:
         """Move a sequence to host memory, and give up its pages and its place in the cache."""
-        self._refuse_capture("offload")
-        row = self._sequences.row("offload", name)
-        self._transfers.settle([])
-        outline, pages = self._sequences.outline(row)
-        selections = self._selections(row, pages)
-        host = self._transfers.host_copy(selections)
-        self._transfers.move(selections, host, row, to_host=True)
-        self._sequences.evict(name)
-        self._sequences.offloaded[name], self._host_copies[name] = outline, host
-        self._note_loss([name])
-        self._note_copy([name])
+        self._before_copies("offload")
+        swapped = self._swap.copy_out(name, self._stepper.written("offload", name))
+        self._stepper.note_copy([name])
+        self._sequences.remove(name)
+        self._stepper.note_cut({name: 0})
+        self._sequences.swapped[name] = swapped
 
     def restore(self, name: Hashable) -> None:
         """Bring an offloaded sequence back. Steps without it do not wait for the copy."""
-        self._refuse_capture("restore")
-        if name not in self._sequences.offloaded:
+        self._before_copies("restore")
+        if name not in self._sequences.swapped:
             raise ValueError(f"restore: there is no offloaded sequence {name!r}")
-        row, pages = self._with_room(lambda: self._sequences.readmit(name))
-        self._note_reuse()
-        try:
-            host = self._host_copies[name]
-            self._transfers.move(self._selections(row, pages), host, row, to_host=False)
-        except BaseException:  # a failed build, say: the host copy is still whole
-            self._sequences.offloaded[name] = self._sequences.outline(row)[0]
-            self._sequences.evict(name)
-            raise
-        del self._host_copies[name]
+        self._swap.copy_in("restore", name, self._sequences.swapped[name])
+        del self._sequences.swapped[name]
+        self._stepper.note_reuse()
 
-    def free(self, name: Hashable) -> None:
-        """Forget a sequence, offloaded or not."""
-        if name in self._sequences.offloaded:
-            del self._sequences.offloaded[name], self._host_copies[name]
-            return
-        self._sequences.row("free", name)
-        self._sequences.evict(name)
-        self._note_loss([name])
+    def export(self, name: Hashable) -> dict[str, Tensor]:
+        """A sequence, offloaded or not, as tensors on the host that are ready for safetensors."""
+        self._before_copies("export")
+        self._sequences.refuse_drafts("export", [name])
+        written = self._stepper.written("export", name)
+        require_written("export", name, self.length(name), written)
+        return export.export(self._swap.read(name), self._sequences, self._storage)
+
+    def load(self, name: Hashable, tensors: Mapping[str, Tensor], salt: Hashable = None) -> None:
+        """Start sequence `name` from what `export` gave, in a cache of the same layers and dtype.
+
+        `salt` is the one under which it will publish.
+        """
+        self._before_copies("load")
+        self._sequences.refuse_known("load", name)
+        check_salt("load", salt)
+        self._swap.copy_in("load", name, export.parse(tensors, self._sequences, self._storage))
+        self._prefixes.set_salt(name, salt)
+        self._stepper.note_reuse()
+
+    # The whole cache
 
     def stats(self) -> CacheStats:
         """Counts so far, and each pool's pages and bytes. Does not wait for the device."""
-        resident = len(self._sequences.rows)
-        used = [self._transfers.used_pages(table) for table in range(len(self._sequences.tables))]
-        saved = [x for host in self._host_copies.values() for part in host for x in part]
-        return CacheStats(
-            steps=self._steps,
-            tables_prepared=self._builder.tables_prepared,
-            sequences=resident,
-            offloaded_sequences=len(self._host_copies),
-            offloaded_bytes=sum(x.nbytes for x in saved),
-            pools=tuple(self._storage.stats(used, resident)),
-            index_bytes=self._builder.nbytes,
-            host_index_bytes=self._sequences.nbytes + self._builder.host_nbytes,
-        )
+        return cache_stats(self._sequences, self._storage, self._stepper, self._prefixes)
 
     def warm(self, input_dtype: torch.dtype | None = None) -> None:
         """Build every kernel that this cache will need, and change nothing.
@@ -339,81 +333,38 @@ class PagedKVCache:
                 input_dtype = self.dtype
         warming.warm(self._storage, input_dtype, self.device)
 
-    def _share(self, call: str, sources: Mapping[Any, Hashable]) -> None:
-        self._refuse_capture(call)
-        if not self._can_copy:  # built now, so that no step can fail halfway through
-            warming.warm_copies(self._storage)
-            self._can_copy = True
-        target_rows, source_rows = self._sequences.share(call, sources)
-        self._transfers.settle(target_rows + source_rows)
-        self._note_reuse()
-        self._note_loss(target for target, source in sources.items() if target != source)
-        if self._storage.states and sources:
-            self._note_copy([*sources, *sources.values()])
-            targets, origins = self._builder.upload(np.array(target_rows + source_rows)).chunk(2)
-            for state in self._storage.state_tensors:
-                state[targets] = state[origins]
+    def __copy__(self) -> NoReturn:
+        raise TypeError(
+            "copy.copy: two caches cannot share their pools; use copy.deepcopy, or fork a sequence"
+        )
 
-    def _selections(self, row: int, pages: list[np.ndarray]) -> list[Selection]:
-        paged = zip(self._storage.page_tensors, pages, strict=True)
-        return [*paged, (self._storage.state_tensors, np.array([row]))]
+    def __getstate__(self) -> tuple[Any, ...]:
+        self._transfers.side.synchronize()
+        contents = snapshot.read(self._sequences, self._storage, self._prefixes.kinds)
+        return snapshot.VERSION, vars(self), contents
 
-    def _with_room(self, take: Callable[[], T]) -> T:
-        """Pages that only a copy in flight still holds are waited for, as a last resort."""
-        try:
-            return take()
-        except OutOfPages:
-            if not self._transfers.in_flight:
-                raise
-        self._transfers.settle()
-        return take()
+    def __setstate__(self, state: Any) -> None:
+        if not isinstance(state, tuple) or state[0] != snapshot.VERSION:
+            raise ValueError("PagedKVCache: this was pickled by another version of jitkv")
+        vars(self).update(state[1])
+        self.device = self._storage.device
+        snapshot.write(self._sequences, self._storage, self._prefixes.kinds, state[2])
 
-    def _note_loss(self, names: Iterable[Hashable]) -> None:
-        if self._step is not None and not self._step_lost_pages:
-            self._step_lost_pages = not set(names).isdisjoint(self._step.sequences)
-
-    def _note_reuse(self) -> None:
-        """A step whose memory may have gone to another sequence must not write any more."""
-        if self._step_lost_pages:
-            self._end_step()
-
-    def _note_copy(self, names: Iterable[Hashable]) -> None:
-        """A copy made before the step has run would miss what the step writes."""
-        step = self._step
-        if step is not None and not step._used and not set(names).isdisjoint(step.sequences):
-            self._end_step()
-
-    def _end_step(self) -> None:
-        if self._step is not None:
-            self._step._valid = False
-        self._step, self._step_lost_pages = None, False
-
-    def _capturing(self) -> bool:
-        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+    # Checks
 
     def _refuse_capture(self, call: str) -> None:
-        if self._capturing():
+        if self._stepper.capturing():
             raise RuntimeError(f"{call}: a replay would not repeat this; call it outside the graph")
 
-    def _check_step(self, call: str, step: Step) -> None:
-        if not step._valid:
-            raise ValueError(
-                f"{call}: step must be this cache's current step, got one that a later "
-                "begin_step, fork, reorder, offload or restore has ended"
-            )
-        # Comparing the steps themselves would tie a compiled graph to one of them.
-        if self._step is None or step.positions is not self._step.positions:
-            raise ValueError(f"{call}: step must be this cache's current step, got another cache's")
-        if not step._can_be_captured and not torch.compiler.is_compiling() and self._capturing():
-            raise ValueError(
-                f"{call}: a captured step needs pad_to, as the tables of other steps move when "
-                "their sequences grow"
-            )
+    def _before_copies(self, call: str) -> None:
+        """For calls that copy pages, or after which a step may."""
+        self._refuse_capture(call)
+        self._transfers.build()
 
     def _place(self, call: str, step: Step, layer: int) -> tuple[Pool, int]:
-        self._check_step(call, step)
+        self._stepper.check(call, step)
         if layer not in self._storage.places:
-            raise self._wrong_layer(call, layer, "an attention or latent layer")
+            raise self._wrong_layer(call, layer, "an attention, latent or shared layer")
         return self._storage.places[layer]
 
     def _wrong_layer(self, call: str, layer: int, expected: str) -> ValueError:

@@ -1,5 +1,9 @@
 """Where the entries of the page tables lie on the host."""
 
+import struct
+from collections.abc import Collection
+from typing import Any
+
 import numpy as np
 
 NOTHING = np.empty(0, np.int64)
@@ -10,8 +14,18 @@ _LEAST_CAPACITY = 16
 
 def ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`first[i], first[i] + 1, ...`, `counts[i]` of them, for one `i` after another."""
-    bases = (first + counts - counts.cumsum()).repeat(counts)
+    bases = (first + counts - np.add.accumulate(counts)).repeat(counts)
     return bases + np.arange(len(bases))
+
+
+def int64_array(values: Collection[Any]) -> np.ndarray:
+    """Read-only. Several times as fast as numpy's own conversion, and it refuses floats."""
+    return np.frombuffer(struct.Struct(f"{len(values)}q").pack(*values), np.int64)
+
+
+def most_entries(rows: int, width: int) -> int:
+    """The most that a table of `TableEntries` can ever have."""
+    return 1 + 2 * rows * (width + 1)
 
 
 class TableEntries:

@@ -45,6 +45,7 @@ class Size(NamedTuple):
         return {
             "state_rows": (torch.int64, (requests,)),
             "positions": (torch.int64, (rows,)),
+            "tree": (torch.int64, (rows,)),
             "slots": (torch.int64, (tables, rows + rows % 2)),
             "starts": (torch.int32, (requests + 1,)),
             "seq_lens": (torch.int32, (requests,)),
@@ -93,6 +94,7 @@ class Frame:
             keep_in_place(device[name])
             for name in ("positions", "starts", "seq_lens", "state_rows")
         )
+        self.tree = keep_in_place(device["tree"])
         self.tables = tuple(map(keep_in_place, tables))
         self.slots = tuple(keep_in_place(slots[: size.rows]) for slots in device["slots"])
         self.changes = (device["changed"].expand(size.tables, -1), device["changed_values"])

@@ -1,20 +1,36 @@
 """A step's indices: worked out on the host, and sent to the device in one piece."""
 
 from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .entries import SPARE_ENTRY
+from .append import Placement, Plan
+from .entries import SPARE_ENTRY, ranges
 from .frames import ENTRY_BYTES, Buffers, Frame, Size
-from .sequences import Append, Placement, Sequences
+from .layers import SharedLayer
+from .sequences import Sequences
 from .step import MOST_DECODE_QUERIES, Step, runs_of
+from .storage import Storage
 
 ops = torch.ops.jitkv
 
 _MOST_FRAMES = 64
 _LEAST_WIDTH = 256
+
+
+class TreeRows(NamedTuple):
+    """For each token of a step: how many of its sequence's new tokens precede it, and which."""
+
+    depths: np.ndarray
+    masks: np.ndarray
+
+    @staticmethod
+    def of_chains(plan: Plan) -> "TreeRows":
+        depths = ranges(np.zeros_like(plan.counts), plan.counts)
+        return TreeRows(depths, ~(-2 << np.minimum(depths, 63)))
 
 
 class StepBuilder:
@@ -24,23 +40,36 @@ class StepBuilder:
     table's width costs no time.
     """
 
-    def __init__(self, sequences: Sequences, device: torch.device) -> None:
-        self._sequences, self._entries, self._device = sequences, sequences.entries, device
-        self._pinned = device.type == "cuda"
+    @torch.inference_mode(False)
+    def __init__(self, sequences: Sequences, storage: Storage) -> None:
+        self._sequences, self._entries, self._storage = sequences, sequences.entries, storage
+        self._device = device = storage.device
         self._table_count = len(sequences.tables)
+        # A new step's `_written`: only layers without keys of their own are done.
+        self.no_layers = [isinstance(layer, SharedLayer) for layer in storage.blueprint.layers]
         self._has_tables = bool(self._table_count) and device.type != "meta"
-        self._mirror = torch.empty(self._table_count, 0, dtype=torch.int32, device=device)
+        self._mirror = self._mirror_memory = torch.empty(0, dtype=torch.int32, device=device)
         self._mirror_size, self._mirror_addresses = 0, np.empty((self._table_count, 1), np.int64)
         self._host_words, self._words = Buffers(torch.int64, "cpu"), Buffers(torch.int64, device)
         self._tables = Buffers(torch.int32, device)
         self._frames: dict[tuple[int, int, int], Frame] = {}
         self._filled: Frame | None = None
-        self._clears_tables = False
+        self._last_shape: tuple[Frame, int] | None = None
+        self._clears_tables = self._has_trees = False
         self.tables_prepared = 0
+        if largest := storage.sizes.largest_step:
+            self._mirror_memory = self._mirror.new_empty(storage.sizes.mirror_entries)
+            self._words.get(largest.words)
+            self._tables.get(largest.entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no mirror, and so sends all entries at its first step."""
+        state = {"tables_prepared": self.tables_prepared}
+        return StepBuilder, (self._sequences, self._storage), state
 
     @property
     def nbytes(self) -> int:
-        return self._mirror.nbytes + self._words.nbytes + self._tables.nbytes
+        return self._mirror_memory.nbytes + self._words.nbytes + self._tables.nbytes
 
     @property
     def host_nbytes(self) -> int:
@@ -48,14 +77,16 @@ class StepBuilder:
 
     def _staged(self, values: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
         # Torch's pinned allocator reuses a block only once its copy is done.
-        staging = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
+        staging = torch.empty(
+            values.shape, dtype=dtype, device="cpu", pin_memory=self._storage.on_gpu
+        )
         staging.numpy()[:] = values
         return staging
 
     def upload(self, values: np.ndarray, dtype: torch.dtype = torch.int64) -> Tensor:
         return self._staged(values, dtype).to(self._device, non_blocking=True)
 
-    def prepare(self, plan: Append, pad_to: int | None) -> Frame:
+    def prepare(self, plan: Plan, pad_to: int | None) -> Frame:
         """Do all that can fail, such as allocating, before the step changes any sequence."""
         if self._filled is None and self._has_tables:
             warm_batched_copy(self._device)
@@ -64,7 +95,7 @@ class StepBuilder:
             longest = max(self._sequences.columns(plan.longest), _LEAST_WIDTH)
             size = (len(plan.rows), plan.tokens, min(width, 1 << (longest - 1).bit_length()))
         else:
-            size = (min(pad_to, self._sequences.max_sequences), pad_to, width)
+            size = (min(pad_to, self._sequences.limits.max_sequences), pad_to, width)
         frame = self._frames.get(size) or self._new_frame(size)
         self._entries.reserve(plan.rows, plan.columns)
         if self._mirror_size != self._entries.values.shape[1]:
@@ -83,15 +114,35 @@ class StepBuilder:
 
     @torch.inference_mode(False)
     def _new_mirror(self, size: int) -> None:
-        self._mirror, self._mirror_size = self._mirror.new_empty(self._table_count, size), size
+        shape = (self._table_count, size)
+        if not self._storage.sizes.largest_step:
+            self._mirror_memory = self._mirror_memory.new_empty(shape[0] * size)
+        self._mirror, self._mirror_size = self._mirror_memory[: shape[0] * size].view(shape), size
         offsets = np.arange(self._table_count)[:, None] * size * ENTRY_BYTES
         self._mirror_addresses = self._mirror.data_ptr() + offsets
         self._entries.mark_all()
 
     def build(
-        self, names: tuple[Hashable, ...], plan: Append, placed: Placement, frame: Frame, pads: bool
+        self,
+        names: tuple[Hashable, ...],
+        plan: Plan,
+        placed: Placement,
+        tree: TreeRows | None,
+        frame: Frame,
+        pad_to: int | None,
     ) -> Step:
+        one_each = plan.tokens == len(names)
+        # What depends only on the frame and the number of decoding sequences is often in place.
+        shape = (frame, plan.tokens) if one_each else None
+        if shape is None or shape != self._last_shape:
+            self._put_shape(frame, plan)
+        self._last_shape = shape
         self._put_rows(frame.host, plan, placed)
+        self._has_trees |= tree is not None
+        if self._has_trees:  # a graph that reads the mask also serves steps without a tree
+            depths, masks = tree or TreeRows.of_chains(plan)
+            frame.host["positions"][: plan.tokens] = plan.before.repeat(plan.counts) + depths
+            frame.host["tree"][: plan.tokens] = masks
         has_changes = self._has_tables and self._put_tables(frame, plan, placed)
         if self._clears_tables and self._filled:  # by lists that are about to be overwritten
             ops.batched_copy(*self._filled.clear_lists, self._device)
@@ -103,15 +154,16 @@ class StepBuilder:
             self._filled = frame
         self.tables_prepared += self._table_count
 
-        one_each = plan.tokens == len(names)
         row_per_request = one_each and frame.size.rows == frame.size.requests
         decodes = one_each or plan.counts.max() <= MOST_DECODE_QUERIES
         return Step(
-            names, frame.positions, frame.starts, frame.seq_lens, frame.state_rows, frame.tables,
-            frame.slots,
+            names, frame.positions, frame.starts, frame.seq_lens, frame.tree if tree else None,
+            frame.state_rows, frame.tables, frame.slots,
             _query_starts=None if row_per_request else frame.starts,
             _runs=None if decodes else runs_of(plan.counts, plan.lengths),
-            _can_be_captured=pads or self._entries.width <= _LEAST_WIDTH,
+            _can_be_captured=pad_to is not None or self._entries.width <= _LEAST_WIDTH,
+            _pad_to=pad_to,
+            _written=self.no_layers.copy(),
         )  # fmt: skip
 
     def clear_stale_entries(self) -> None:
@@ -125,32 +177,44 @@ class StepBuilder:
             ops.batched_copy(*self._filled.fill_lists, self._device)
             self._clears_tables = True
 
-    def _put_rows(self, host: dict[str, np.ndarray], plan: Append, placed: Placement) -> None:
-        _put(host["state_rows"], plan.rows, self._sequences.max_sequences)
-        _put(host["positions"], placed.positions, 0)
-        _put(host["seq_lens"], plan.lengths, 0)
-        pages = self._entries.values.take(placed.entries, 1)
-        _put(host["slots"], pages * self._sequences.page_size + placed.offsets, -1)
-        host["starts"][0] = 0
-        _put(host["starts"][1:], plan.counts.cumsum(), plan.tokens)
-
-    def _put_tables(self, frame: Frame, plan: Append, placed: Placement) -> bool:
-        """Whether the frame carries changes of the mirror. Too many are sent at once instead."""
-        host = frame.host
-        sources = placed.row_starts * ENTRY_BYTES + self._mirror_addresses
-        _put(host["sources"], sources, self._mirror_addresses)
-        _put(host["sizes"], plan.columns * ENTRY_BYTES, 0)
+    def _put_shape(self, frame: Frame, plan: Plan) -> None:
+        """The starts, the tables' addresses, and all padding."""
+        host, requests = frame.host, len(plan.rows)
+        host["starts"][0], host["starts"][requests:] = 0, plan.tokens
+        host["starts"][1 : requests + 1] = plan.counts.cumsum()
         host["targets"][:], host["blank"][0] = frame.row_addresses, frame.blank_address
+        if requests < frame.size.requests:
+            host["state_rows"][requests:] = self._sequences.limits.max_sequences
+            host["seq_lens"][requests:] = host["sizes"][:, requests:] = 0
+            host["sources"][:, requests:] = frame.blank_address
+        if plan.tokens < frame.size.rows:
+            host["positions"][plan.tokens :] = host["tree"][plan.tokens :] = 0
+            host["slots"][:, plan.tokens :] = -1
 
+    def _put_rows(self, host: dict[str, np.ndarray], plan: Plan, placed: Placement) -> None:
+        requests, rows = len(plan.rows), plan.tokens
+        host["state_rows"][:requests], host["seq_lens"][:requests] = plan.rows, plan.lengths
+        host["positions"][:rows] = placed.positions
+        pages = self._entries.values.take(placed.entries, 1)
+        np.add(pages * self._sequences.page_size, placed.offsets, out=host["slots"][:, :rows])
+
+    def _put_tables(self, frame: Frame, plan: Plan, placed: Placement) -> bool:
+        """Whether the frame carries changes of the mirror. Too many are sent at once instead."""
+        host, requests = frame.host, len(plan.rows)
+        offsets = placed.row_starts * ENTRY_BYTES
+        np.add(offsets, self._mirror_addresses, out=host["sources"][:, :requests])
+        host["sizes"][:, :requests] = plan.columns * ENTRY_BYTES
+
+        # The device gets -1 in place of a content id, which 32 bits could not hold.
         values, changed = self._entries.values, self._entries.take_changes()
         if changed is None:
-            self._mirror.copy_(self._staged(values, torch.int32), non_blocking=True)
+            self._mirror.copy_(self._staged(np.maximum(values, -1), torch.int32), non_blocking=True)
         elif len(changed) > len(host["changed"]):
-            pages = self.upload(values.take(changed, 1), torch.int32)
+            pages = self.upload(np.maximum(values.take(changed, 1), -1), torch.int32)
             self._mirror.scatter_(1, self.upload(changed).expand_as(pages), pages)
         elif len(changed):
-            _put(host["changed"], changed, SPARE_ENTRY)
-            host["changed_values"][:, : len(changed)] = values.take(changed, 1)
+            host["changed"][: len(changed)], host["changed"][len(changed) :] = changed, SPARE_ENTRY
+            host["changed_values"][:, : len(changed)] = np.maximum(values.take(changed, 1), -1)
             return True
         return False
 
@@ -158,11 +222,3 @@ class StepBuilder:
 def warm_batched_copy(device: torch.device) -> None:
     nothing = torch.zeros(1, dtype=torch.int64, device="cpu")
     ops.batched_copy(nothing, nothing, nothing, "cpu" if device.type == "meta" else device)
-
-
-def _put(target: np.ndarray, values: np.ndarray, padding: int | np.ndarray) -> None:
-    count = values.shape[-1]
-    if count == target.shape[-1]:
-        target[...] = values
-    else:
-        target[..., :count], target[..., count:] = values, padding

@@ -38,12 +38,16 @@ class Step:
     Sequence `sequences[r]` has rows `starts[r]:starts[r + 1]` and then `seq_lens[r]` tokens in all.
     `positions` has one entry for each row. Padding has position 0 and length 0. A padded step
     has `min(pad_to, max_sequences)` lengths, and one more start; its last starts are all equal.
+
+    `tree` is None unless the step was begun with `parents`. It is int64 `[rows]`, and bit `j` says
+    that the row sees its sequence's `j`-th new token.
     """
 
     sequences: tuple[Hashable, ...]
     positions: Tensor
     starts: Tensor
     seq_lens: Tensor
+    tree: Tensor | None
 
     _state_rows: Tensor
     _tables: tuple[Tensor, ...]
@@ -51,8 +55,10 @@ class Step:
     _query_starts: Tensor | None  # None when row r is sequence r
     _runs: list[Run] | None  # None when every sequence decodes
     _can_be_captured: bool  # whether later steps of its size have tables of the same width
+    _pad_to: int | None
+    _written: list[bool]  # per layer, by `write`, `view` or `state`; a replay leaves no trace
     _valid: bool = True
-    _used: bool = False  # by `write`, `view` or `state`; a graph's replay leaves no trace
+    _is_recorded: bool = False  # into a graph
 
     def __repr__(self) -> str:
         return f"Step({len(self.sequences)} sequences, {len(self.positions)} rows)"
@@ -62,7 +68,7 @@ class Step:
         tensors = {
             name: getattr(self, name).clone() for name in ("positions", "starts", "seq_lens")
         }
-        return {"sequences": self.sequences, **tensors, "_valid": False}
+        return {"sequences": self.sequences, **tensors, "tree": None, "_valid": False}
 
 
 def runs_of(new_tokens: np.ndarray, lengths: np.ndarray) -> list[Run]:

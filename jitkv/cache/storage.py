@@ -1,17 +1,20 @@
-"""Sorts a model's layers into tables and pools, and owns their memory."""
+"""Owns the cache's tensors: the pools, the recurrent states and the host tier's memory."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..formats import format_named
-from .layers import Layer, PagedLayer, RecurrentLayer
-from .limits import Limits, check_layer, check_page_bytes
-from .pools import Memory, Pool, new_pool, pool_kind
+from ..ops.copies import pinned_empty
+from .blueprint import Blueprint, Sizes
+from .layers import RecurrentLayer
+from .pools import Pool
 from .step import keep_in_place
+from .transfers import PageMemory
 from .views import PoolStats
 
 
@@ -22,68 +25,95 @@ def parse_dtype(dtype: torch.dtype | str) -> torch.dtype | str:
 
 
 class Storage:
-    def __init__(
-        self,
-        layers: Sequence[Layer],
-        limits: Limits,
-        dtype: torch.dtype | str,
-        device: torch.device,
-    ) -> None:
-        self.layers = tuple(layers)
-        if not self.layers or not all(isinstance(layer, Layer) for layer in self.layers):
-            raise ValueError(
-                "PagedKVCache: layers must be a list of AttentionLayer, LatentLayer and "
-                f"RecurrentLayer, at least one, got {layers!r}"
-            )
-        self._max_sequences, self.page_size = limits.max_sequences, limits.page_size
-        life_cycles: dict[tuple[int | None, int], int] = {}
-        members: dict[tuple[int, PagedLayer], list[int]] = defaultdict(list)
-        for number, layer in enumerate(self.layers):
-            if isinstance(layer, RecurrentLayer):
-                for shape in layer.shapes:
-                    nbytes = math.prod(map(int, shape)) * layer.dtype.itemsize
-                    check_page_bytes(f"a state of layer {number}", nbytes)
-            else:
-                check_layer(number, layer)
-                life_cycle = (layer.window and int(layer.window), int(layer.sink_tokens))
-                table = life_cycles.setdefault(life_cycle, len(life_cycles))
-                members[table, pool_kind(layer)].append(number)
-        self.life_cycles = list(life_cycles)  # each table's window and sink tokens
-        self.pages = [limits.pages(*life_cycle) for life_cycle in life_cycles]
+    """Pages come in kinds: one for each table, and then the checkpoints of recurrent states."""
 
-        def make_pools(device: torch.device, pages: list[int]) -> list[Pool]:
-            return [
-                new_pool(kind, tuple(numbers), Memory(n, pages[n], limits.page_size, dtype, device))
-                for (n, kind), numbers in members.items()
-            ]
-
-        for pool in make_pools(torch.device("meta"), [1] * len(self.pages)):
-            for tensor in pool.page_tensors():
-                check_page_bytes(f"a page of layers {list(pool.layers)}", tensor.nbytes)
-        self.pools = make_pools(device, self.pages)
+    @torch.inference_mode(False)
+    def __init__(self, blueprint: Blueprint, sizes: Sizes, on_device: Tensor) -> None:
+        self.blueprint, self.sizes, self.device = blueprint, sizes, on_device.device
+        self.on_gpu = self.device.type == "cuda"
+        self.pools = blueprint.make_pools(sizes.pages, self.device)
         # The one place where a layer meets its pool, and through the pool its table.
-        self.places = {n: (pool, i) for pool in self.pools for i, n in enumerate(pool.layers)}
-        self.page_tensors: list[list[Tensor]] = [[] for _ in self.pages]
-        for pool in self.pools:
-            self.page_tensors[pool.table] += pool.page_tensors()
+        places = {n: (pool, index) for pool in self.pools for index, n in enumerate(pool.layers)}
+        self.places = {number: places[owner] for number, owner in blueprint.owners.items()}
+        self.table_memory = [
+            PageMemory([x for pool in self.pools_of(table) for x in pool.page_tensors()], pages)
+            for table, pages in enumerate(sizes.pages)
+        ]
 
-        self.states: dict[int, tuple[Tensor, ...]] = {}
-        for number, layer in enumerate(self.layers):
-            if isinstance(layer, RecurrentLayer):
-                shapes = [(limits.max_sequences + 1, *shape) for shape in layer.shapes]
-                zeros = (torch.zeros(shape, dtype=layer.dtype, device=device) for shape in shapes)
-                self.states[number] = tuple(map(keep_in_place, zeros))
-        self.state_tensors = [state for states in self.states.values() for state in states]
+        rows = sizes.limits.max_sequences + 1
+        self.states = {
+            number: tuple(
+                keep_in_place(on_device.new_zeros(rows, *shape, dtype=layer.dtype))
+                for shape in layer.shapes
+            )
+            for number, layer in enumerate(blueprint.layers)
+            if isinstance(layer, RecurrentLayer)
+        }
+        self.state_memory = PageMemory([x for each in self.states.values() for x in each], rows)
+        self.checkpoint_memory: PageMemory | None = None
+
+        kinds = zip(sizes.host_pages, [*self.table_memory, self.state_memory], strict=False)
+        self.host_memory = [
+            [self._host_empty(pages, x.shape[1]) for x in memory.tensors] for pages, memory in kinds
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts empty. Its device travels as a tensor, which `torch.load` can map."""
+        return Storage, (self.blueprint, self.sizes, torch.empty(0, device=self.device))
+
+    def _host_empty(self, *shape: int) -> Tensor:
+        if self.on_gpu:
+            return pinned_empty(shape, dtype=torch.uint8)
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
+
+    def pools_of(self, table: int) -> list[Pool]:
+        return [pool for pool in self.pools if pool.table == table]
+
+    def memory(self, kind: int) -> PageMemory:
+        """Checkpoints take memory only from the first one on."""
+        if kind < len(self.table_memory):
+            return self.table_memory[kind]
+        if self.checkpoint_memory is None:
+            count = self.sizes.limits.max_checkpoints
+            with torch.inference_mode(False):
+                tensors = [x.new_empty(count, x.shape[1]) for x in self.state_memory.tensors]
+            self.checkpoint_memory = PageMemory(tensors, count)
+        return self.checkpoint_memory
+
+    def zero_states(self, rows: list[int]) -> None:
+        if states := self.state_memory.tensors:
+            torch._foreach_zero_([state[row] for row in rows for state in states])
+
+    def copy_states(self, targets: Tensor, sources: Tensor) -> None:
+        """All at once: a target row may also be a source."""
+        for states in self.states.values():
+            for state in states:
+                state[targets] = state[sources]
+
+    @cached_property
+    def token_strides(self) -> list[np.ndarray]:
+        """Per table, a column for each layer of each tensor: its address, page and token stride."""
+        return [
+            np.array(
+                [
+                    (layer.data_ptr(), layer.stride(0) * x.itemsize, layer.stride(1) * x.itemsize)
+                    for pool in self.pools_of(table)
+                    for x in pool.page_tensors()
+                    for layer in x.unbind(1)
+                ]
+            ).T
+            for table in range(len(self.table_memory))
+        ]
 
     def stats(self, used_pages: list[int], sequences: int) -> Iterator[PoolStats]:
         for pool in self.pools:
-            pages, used = self.pages[pool.table], used_pages[pool.table]
+            pages, used = self.sizes.pages[pool.table], used_pages[pool.table]
             size = sum(tensor.nbytes for tensor in pool.page_tensors())
-            window, _ = self.life_cycles[pool.table]
+            window = self.blueprint.cycles[pool.table].window
             yield PoolStats(
                 pool.layers, pool.table, window, pages, used, size, size // pages * used
             )
         if self.states:
-            size, rows = sum(state.nbytes for state in self.state_tensors), self._max_sequences
+            size, rows = self.state_memory.nbytes, self.sizes.limits.max_sequences
             usage = (rows, sequences, size, size // (rows + 1) * sequences)
             yield PoolStats(tuple(self.states), None, None, *usage)

@@ -27,6 +27,8 @@ class LayerView:
     slots: Tensor
     window: int | None
     sink_tokens: int
+    chunk: int | None = None
+    tree: Tensor | None = None
 
 
 class LayerState(NamedTuple):
@@ -51,11 +53,7 @@ class PoolStats:
 
 @dataclass(frozen=True)
 class CacheStats:
-    """`tables_prepared` counts the times that a step's indices were worked out for a table.
-
-    `bytes` is all of the cache's memory on its device: the pools, and `index_bytes` for the page
-    tables and a step's tensors. `host_index_bytes` is the bookkeeping in host memory.
-    """
+    """Counts since the cache was made, and its memory now. docs/cache.md explains each."""
 
     steps: int
     tables_prepared: int
@@ -65,10 +63,19 @@ class CacheStats:
     pools: tuple[PoolStats, ...]
     index_bytes: int = 0
     host_index_bytes: int = 0
+    checkpoint_bytes: int = 0
+    hits: int = 0
+    misses: int = 0
+    hit_tokens: int = 0
+    missed_tokens: int = 0
+    evictions: int = 0
+    cached_bytes: int = 0
+    host_cached_bytes: int = 0
 
     @property
     def bytes(self) -> int:
-        return self.index_bytes + sum(pool.bytes for pool in self.pools)
+        """All of the cache's memory on its device."""
+        return self.index_bytes + self.checkpoint_bytes + sum(pool.bytes for pool in self.pools)
 
     @property
     def used_bytes(self) -> int:

@@ -3,16 +3,15 @@
 Every slot and page is negative and every length zero, so nothing is read or written.
 """
 
-import numpy as np
 import torch
 
 from ..build import store, target
 from ..ops.recording import sources_of
 from .indices import warm_batched_copy
-from .layers import LatentLayer, RecurrentLayer
+from .layers import LatentLayer
 from .pools import Options, Requests, ops
 from .storage import Storage
-from .transfers import copy_pages
+from .transfers import warm_copy_pages
 
 _REQUESTS, _COLUMNS = 2, 2
 
@@ -20,19 +19,12 @@ _REQUESTS, _COLUMNS = 2, 2
 def warm(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
     def calls() -> None:
         _warm_layers(storage, dtype, device)
-        warm_copies(storage)
+        warm_copy_pages(device)
         warm_batched_copy(device)
 
     if device.type != "meta":  # side by side; the calls alone would build one at a time
         store.ensure_all(sources_of(calls, target.of_device(device)))
     calls()
-
-
-def warm_copies(storage: Storage) -> None:
-    """One kernel serves every route, offloading included."""
-    no_pages = np.full(_REQUESTS, -1)
-    for tensors in (*storage.page_tensors, storage.state_tensors):
-        copy_pages(tensors, tensors, (no_pages, no_pages))
 
 
 def _warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> None:
@@ -41,16 +33,14 @@ def _warm_layers(storage: Storage, dtype: torch.dtype, device: torch.device) -> 
     slots = torch.full((_REQUESTS,), -1, device=device)
     like = torch.empty(0, dtype=dtype, device=device)
 
-    for layer, number in {layer: n for n, layer in enumerate(storage.layers)}.items():
-        if isinstance(layer, RecurrentLayer):
-            continue
+    for layer, number in {storage.blueprint.as_attending(n): n for n in storage.places}.items():
         pool, index = storage.places[number]
         table = starts.new_full((_REQUESTS, _COLUMNS), -1)
         key_size, value_size = pool.key_size, pool.value_size
         if isinstance(layer, LatentLayer):
             key_size, value_size = layer.latent_size, layer.rotary_size
         key, value = (like.new_zeros(_REQUESTS, pool.heads, n) for n in (key_size, value_size))
-        ops.compute_slots(table, no_rows, zeros, slots, storage.page_size)
+        ops.compute_slots(table, no_rows, zeros, slots, storage.blueprint.page_size)
         pool.write(index, key, value, slots)
         pool.gather(index, table, starts, zeros, _REQUESTS, like)
 

@@ -18,11 +18,23 @@ def dense_attention(query, key, value, layer, softmax_scale, softcap=None, sinks
     distance = position[-len(query) :, None] - position
     near = distance < (window or layer.window or len(key))
     visible = (distance >= 0) & (near | (position < layer.sink_tokens))
+    if layer.chunk:
+        visible &= position[-len(query) :, None] // layer.chunk == position // layer.chunk
     logits = logits.masked_fill(~visible, -torch.inf)
     if sinks is not None:
         extra = sinks.cpu().double()[:, None, None].expand(-1, len(query), 1)
         logits = torch.cat([logits, extra], -1)
     return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., : len(key)], value)
+
+
+def as_stored(rows, dtype):
+    """What a cache of this dtype gives back."""
+    if dtype == "fp8_ds_mla":
+        return reference.formats.unpack_ds_mla(reference.formats.pack_ds_mla(rows))
+    if dtype.itemsize > 1:
+        return rows.to(dtype).float()
+    scale = reference.computed_scale(rows, reference.formats.LARGEST[dtype])[..., None]
+    return reference.dequantize(reference.quantize(rows, dtype, scale), scale)
 
 
 class Twin:
@@ -94,13 +106,7 @@ class Twin:
         torch.testing.assert_close(out.double(), expected, rtol=0, atol=tolerance)
 
     def _as_stored(self, rows):
-        dtype = self.cache.dtype
-        if dtype == "fp8_ds_mla":
-            return reference.formats.unpack_ds_mla(reference.formats.pack_ds_mla(rows))
-        if dtype.itemsize > 1:
-            return rows.to(dtype).float()
-        scale = reference.computed_scale(rows, reference.formats.LARGEST[dtype])[..., None]
-        return reference.dequantize(reference.quantize(rows, dtype, scale), scale)
+        return as_stored(rows, self.cache.dtype)
 
     def fork(self, source, target):
         self.cache.fork(source, target)

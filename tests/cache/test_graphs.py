@@ -135,7 +135,7 @@ def offloading_twin(gpu, **limits):
     twin.cache.offload("a")
     twin.cache.restore("a")
     twin.step({"a": 1})
-    return twin, twin.cache._transfers._stream
+    return twin, twin.cache._transfers.side.stream
 
 
 def test_an_offload_waits_for_the_models_writes(gpu):
@@ -167,7 +167,7 @@ def test_a_fork_does_not_write_into_a_page_that_is_being_offloaded(gpu):
     twin.cache.offload("other")
     twin.fork("a", "b")
     twin.truncate("b", 5)
-    delay(twin.cache._transfers._stream)
+    delay(twin.cache._transfers.side.stream)
     twin.cache.offload("a")
     twin.step({"b": 2})
     twin.cache.restore("a")

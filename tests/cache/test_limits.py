@@ -118,7 +118,7 @@ def test_capturing_a_step_whose_tables_may_move_is_refused(monkeypatch):
     for pad_to in (1, None):
         step = cache.begin_step({"a": 1}, pad_to)
         with monkeypatch.context() as patch:
-            patch.setattr(cache, "_capturing", lambda: True)
+            patch.setattr(cache._stepper, "capturing", lambda: True)
             if pad_to:
                 cache.view(step, 0)
             else:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from jitkv import AttentionLayer, LatentLayer, OutOfPages, PagedKVCache, RecurrentLayer
+from jitkv import AttentionLayer, LatentLayer, OutOfPages, PagedKVCache, RecurrentLayer, SharedLayer
 from jitkv.cache import transfers
 
 from .dense import Twin
@@ -130,7 +130,7 @@ def test_numbers_may_be_numpy_integers(n):
 
 
 def attend(cache, layer, *shape, **options):
-    return cache.attend(cache._step, layer, torch.zeros(shape), **options)
+    return cache.attend(cache._stepper.step, layer, torch.zeros(shape), **options)
 
 
 REFUSALS = [
@@ -152,12 +152,12 @@ REFUSALS = [
     (lambda c: c.offload("away"), ValueError, "'away' is offloaded"),
     (lambda c: c.restore("a"), ValueError, "no offloaded sequence 'a'"),
     (lambda c: c.free("nobody"), ValueError, "no sequence 'nobody'"),
-    (lambda c: c.state(c._step, 0), ValueError, r"recurrent layer, got 0 \(AttentionLayer"),
-    (lambda c: c.view(c._step, 2), ValueError, r"got 2 \(RecurrentLayer"),
-    (lambda c: c.view(c._step, 4), ValueError, r"got 4 \(there are 4"),
-    (lambda c: c.write(c._step, 0, torch.zeros(22, 2, 32)), ValueError, "21 rows, got 22"),
-    (lambda c: c.write(c._step, 0, torch.zeros(21, 2, 32)), ValueError, "needs a value"),
-    (lambda c: c.write(c._step, 3, torch.zeros(21, 32)), ValueError, r"got \(32, 0\)"),
+    (lambda c: c.state(c._stepper.step, 0), ValueError, r"recurrent layer, got 0 \(AttentionLayer"),
+    (lambda c: c.view(c._stepper.step, 2), ValueError, r"got 2 \(RecurrentLayer"),
+    (lambda c: c.view(c._stepper.step, 4), ValueError, r"got 4 \(there are 4"),
+    (lambda c: c.write(c._stepper.step, 0, torch.zeros(22, 2, 32)), ValueError, "21 rows, got 22"),
+    (lambda c: c.write(c._stepper.step, 0, torch.zeros(21, 2, 32)), ValueError, "needs a value"),
+    (lambda c: c.write(c._stepper.step, 3, torch.zeros(21, 32)), ValueError, r"got \(32, 0\)"),
     (lambda c: attend(c, 0, 21, 3, 32), ValueError, r"\[21, a multiple of 2, 32\]"),
     (lambda c: attend(c, 1, 21, 2, 32, window=11), ValueError, r"own \(10\), got 11"),
     (lambda c: attend(c, 0, 21, 2, 32, window=0), ValueError, "window must be a positive integer"),
@@ -237,6 +237,12 @@ def test_a_step_ends_early_when_its_pages_may_be_anothers():
         (lambda: AttentionLayer(1, 64, window=0), "window must be"),
         (lambda: AttentionLayer(1, 64, sink_tokens=4), "needs a window"),
         (lambda: AttentionLayer(2, 64, query_heads=3), "multiple of heads"),
+        (lambda: AttentionLayer(2, 64, chunk=0), "chunk must be"),
+        (lambda: SharedLayer(-1), "source must be an integer"),
+        (lambda: PagedKVCache([SharedLayer(1), FULL], 16), "an earlier layer that attends, got 1"),
+        (lambda: PagedKVCache([RECURRENT, SharedLayer(0)], 16), "an earlier layer that attends"),
+        (lambda: PagedKVCache([FULL, SharedLayer(0, 3)], 16), "multiple of heads"),
+        (lambda: RecurrentLayer([(4,)], "float32"), "dtype must be a torch.dtype"),
         (lambda: RecurrentLayer((4, 4)), "list of shapes"),
         (lambda: PagedKVCache([], 16), "at least one"),
         (lambda: PagedKVCache([FULL], 16, page_size=0), "page_size must be"),

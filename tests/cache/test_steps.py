@@ -4,14 +4,16 @@ import pytest
 import torch
 
 import jitkv
-from jitkv import AttentionLayer, LatentLayer, PagedKVCache, RecurrentLayer, reference
+from jitkv import AttentionLayer, LatentLayer, PagedKVCache, RecurrentLayer, SharedLayer, reference
 from jitkv.cache import prefill
 
 from .dense import SCALE, Twin
+from .toy import Toy
 
 FULL = AttentionLayer(2, 32, query_heads=4)
 WINDOW = AttentionLayer(2, 32, window=10, query_heads=4)
 SINKS = AttentionLayer(2, 32, window=7, sink_tokens=3, query_heads=4)
+CHUNKED = AttentionLayer(2, 32, chunk=6, query_heads=4)
 LATENT = LatentLayer(32, 16, query_heads=4)
 RECURRENT = RecurrentLayer([(3, 5), (7,)])
 
@@ -180,3 +182,26 @@ def test_warm_builds_every_kernel_and_changes_nothing(real_backend, monkeypatch)
     twin.cache.restore("a")
     twin.cache.view(twin.step({"a": 1, "f": 1}, pad_to=4), 0, contiguous=True)
     assert warmed == built
+
+
+def test_a_shared_layer_reads_its_sources_keys_and_has_none(real_backend):
+    layers = [WINDOW, LATENT, SharedLayer(0), SharedLayer(1), SharedLayer(2)]
+    toy = Toy(layers, real_backend.device)
+    toy.feed("a", range(21), chunk=10)
+    assert [pool.layers for pool in toy.cache.stats().pools] == [(0,), (1,)]
+    with pytest.raises(ValueError, match=r"keys of its own, got 2 \(SharedLayer"):
+        toy.cache.write(toy.step({"a": [0]}), 2, *torch.zeros(2, 1, 2, 32))
+
+
+def test_a_chunked_layer_gives_back_the_pages_behind_its_chunk(real_backend):
+    toy = Toy([CHUNKED], real_backend.device, max_sequences=1, max_chunk=2)
+    used = []
+    for token in range(20):
+        toy.feed("a", [token])
+        used.append(toy.cache.stats().pools[0].used_pages)
+    assert used == [1, 1, 1, 1, 2, 2, 1, 1, 2, 2, 2, 2, 1, 1, 1, 1, 2, 2, 1, 1]
+    assert toy.cache.stats().pools[0].pages == 3
+    with pytest.raises(ValueError, match="chunk of 6 has given back"):
+        toy.truncate("a", 17)
+    toy.truncate("a", 18)
+    toy.feed("a", range(2))

@@ -1,4 +1,4 @@
-"""The cache object: the host time of `begin_step`, and one decode step of `model.generate`."""
+"""The cache object: the host time of its calls, its host tier, and a decode step of `generate`."""
 
 import functools
 import statistics
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from jitkv.bench import SELF_TIMED, Call, Case
 from jitkv.bench.case import Contender
 from jitkv.bench.timing import synchronize
 from jitkv.cache import AttentionLayer, PagedKVCache
+from jitkv.ops.copies import pinned_empty
 
 SEQUENCES, TIMED_STEPS = 256, 192
+PROMPT_TOKENS, SYSTEM_TOKENS = 32768, 32
+LLAMA_3_8B_TOKEN_BYTES = 32 * 2 * 8 * 128 * 2
 NEW_TOKENS, UNTIMED_TOKENS = 48, 8  # the first steps compile and capture
 LLAMA_3_2_1B = {
     "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
@@ -29,14 +32,33 @@ SMALL_LLAMA = LLAMA_3_2_1B | {
 }  # fmt: skip
 
 
-def _filled_cache(windows: list[int | None], length: int, device: torch.device) -> PagedKVCache:
+def _filled_cache(
+    windows: list[int | None], length: int, device: torch.device, evicts: bool = False
+) -> PagedKVCache:
     """Lengths differ, so that each step finds some sequences at the end of a page."""
     longest = length + SEQUENCES + TIMED_STEPS
     layers = [AttentionLayer(1, 8, window) for window in windows]  # a step never touches the pools
     cache = PagedKVCache(layers, SEQUENCES * longest, SEQUENCES, longest, device=device)
+    for number in range(SEQUENCES + SEQUENCES // 8 if evicts else 0):
+        _cache_prompt(cache, [number] * longest)
     for number in range(SEQUENCES):
         cache.begin_step({f"request {number}": length + number})
     return cache
+
+
+def _prefill(cache: PagedKVCache, name: str, tokens: int) -> None:
+    step = cache.begin_step({name: tokens})
+    for number, layer in enumerate(cache.layers):
+        assert isinstance(layer, AttentionLayer)
+        shape = (tokens, layer.heads, layer.head_size)
+        rows = torch.ones(shape, dtype=torch.bfloat16, device=cache.device)
+        cache.write(step, number, rows, rows)
+
+
+def _cache_prompt(cache: PagedKVCache, token_ids: list[int]) -> None:
+    _prefill(cache, "prompt", len(token_ids) - cache.match("prompt", token_ids))
+    cache.publish("prompt", token_ids)
+    cache.free("prompt")
 
 
 def _short_sequences(sequences: int, max_length: int, device: torch.device) -> PagedKVCache:
@@ -93,6 +115,111 @@ def _limit_cases(device: torch.device) -> Iterator[Case]:
                 },
                 methods=(SELF_TIMED,),
             )
+
+
+def _prompt_ids(length: int) -> list[int]:
+    """A system prompt that all share, and then tokens of its own."""
+    return [*range(SYSTEM_TOKENS), *torch.randint(128256, (length - SYSTEM_TOKENS,)).tolist()]
+
+
+def _cached_prefixes(windows: list[int | None], count: int, device: torch.device) -> PagedKVCache:
+    layers, tokens = [AttentionLayer(1, 2, window) for window in windows], 2**22
+    cache = PagedKVCache(layers, tokens, 1, 2 * PROMPT_TOKENS, device=device)
+    for _ in range(count):
+        _cache_prompt(cache, _prompt_ids(SYSTEM_TOKENS + 512))
+    return cache
+
+
+def _prefix_us(call: str, convert: Callable[[list[int]], Any], cache: PagedKVCache) -> float:
+    """Publishes new prompts of `PROMPT_TOKENS`, and matches them."""
+    times: dict[str, list[float]] = {"publish": [], "match": []}
+
+    def timed(method: str, token_ids: Any) -> None:
+        synchronize(cache.device)
+        start = time.perf_counter()
+        getattr(cache, method)("prompt", token_ids)
+        times[method].append(time.perf_counter() - start)
+        cache.free("prompt")
+
+    for _ in range(15):
+        token_ids = convert(_prompt_ids(PROMPT_TOKENS + 1))
+        _prefill(cache, "prompt", len(token_ids) - cache.match("prompt", token_ids))
+        timed("publish", token_ids)
+        timed("match", token_ids)
+    return statistics.median(times[call]) * 1e6
+
+
+def _prefix_cases(tables: dict[str, list[int | None]], device: torch.device) -> Iterator[Case]:
+    forms: dict[str, Callable[[list[int]], Any]] = {
+        "jitkv list": list,
+        "jitkv tensor": torch.tensor,
+    }
+    for (name, windows), call, count in product(tables.items(), ("match", "publish"), (50, 5000)):
+        yield Case(
+            group=f"{call} of {PROMPT_TOKENS} tokens, {name}",
+            size=f"{count} other prefixes",
+            setup=partial(_cached_prefixes, windows, count, device),
+            contenders={
+                form: partial(partial, _prefix_us, call, convert) for form, convert in forms.items()
+            },
+            methods=(SELF_TIMED,),
+        )
+
+
+def _until_done_us(call: Call, device: torch.device, prepare: Call = tuple) -> float:
+    """The median wall time of `call` and of all the work that it queues, on any stream."""
+    times = []
+    for _ in range(4):
+        prepare()
+        synchronize(device)
+        start = time.perf_counter()
+        call()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:]) * 1e6
+
+
+def _return_from_host(tokens: int, device: torch.device) -> float:
+    layers, token_ids = [AttentionLayer(8, 128)] * 32, _prompt_ids(tokens + 1)
+    host_bytes = (tokens + 16) * LLAMA_3_8B_TOKEN_BYTES
+    cache = PagedKVCache(layers, tokens + 1, 1, device=device, host_bytes=host_bytes)
+    _cache_prompt(cache, token_ids)
+
+    def evict() -> None:
+        if "prompt" in cache:
+            cache.free("prompt")
+        cache.begin_step({"filler": tokens + 1})
+        cache.free("filler")
+        if cache.stats().cached_bytes:
+            raise RuntimeError("the prefix is still on the device")
+
+    def match() -> None:
+        if cache.match("prompt", token_ids) != tokens:
+            raise RuntimeError("the prefix did not come back whole")
+
+    return _until_done_us(match, device, evict)
+
+
+def _memcpy_from_host(tokens: int, device: torch.device) -> float:
+    source = pinned_empty(tokens * LLAMA_3_8B_TOKEN_BYTES, dtype=torch.uint8).fill_(1)
+    target = torch.empty_like(source, device=device)
+    return _until_done_us(partial(target.copy_, source, non_blocking=True), device)
+
+
+def _host_tier_case(device: torch.device) -> Case:
+    tokens = PROMPT_TOKENS if device.type == "cuda" else 1024
+    return Case(
+        group="match of a Llama-3-8B prefix on the host",
+        size=f"{tokens} tokens",
+        setup=lambda: device,
+        contenders={
+            "jitkv": partial(partial, _return_from_host, tokens),
+            "one memcpy": partial(partial, _memcpy_from_host, tokens),
+        },
+        nbytes=tokens * LLAMA_3_8B_TOKEN_BYTES,
+        ceiling="one memcpy",
+        methods=(SELF_TIMED,),
+    )
 
 
 @functools.cache
@@ -168,15 +295,18 @@ def cases(device: torch.device) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     tables: dict[str, list[int | None]] = {"one table": [None], "two tables": [512, None]}
     for name, windows in tables.items():
-        for length in (1024, 32768) if on_gpu else (1024,):
+        sizes = [(1024, False), (1024, True), *([(32768, False)] if on_gpu else [])]
+        for length, evicts in sizes:
             yield Case(
                 group=f"begin_step of {SEQUENCES} sequences, {name}",
-                size=f"length {length}",
-                setup=partial(_filled_cache, windows, length, device),
+                size=f"length {length}{', evicting' if evicts else ''}",
+                setup=partial(_filled_cache, windows, length, device, evicts),
                 contenders={"jitkv": lambda cache: partial(_begin_step_us, cache)},
                 methods=(SELF_TIMED,),
             )
     yield from _limit_cases(device)
+    yield from _prefix_cases(tables, device)
+    yield _host_tier_case(device)
     if find_spec("transformers") is None:
         return
 
