@@ -15,7 +15,6 @@ from .checkpoints import Checkpoints
 from .drafts import Indices
 from .layers import Layer, SharedLayer
 from .pools import Options, Pool, Requests
-from .prefill import attend_runs, suits_sdpa
 from .prefixes import Prefixes, TokenIds, check_salt, require_written
 from .reports import cache_stats, layer_view
 from .sequences import OutOfPages, Sequences
@@ -135,12 +134,14 @@ class PagedKVCache:
     ) -> Tensor:
         """Causal attention of `query`, `[rows, query_heads, size]`, after the layer's `write`.
 
-        The options are `decode`'s; `window` may narrow the layer's own. A latent layer takes the
-        absorbed query and needs `softmax_scale`. Padded rows give zeros.
+        The options are the op's, with `sinks` as fp32 `[query_heads]`; `window` may narrow the
+        layer's own. A latent layer takes the absorbed query and needs `softmax_scale`. Returns
+        `[rows, query_heads, value size]` in the query's float dtype. Padded rows give zeros.
         """
         pool, index = self._place("attend", step, layer)
         cycle = self._storage.blueprint.cycles[pool.table]
-        options = Options(softmax_scale, window or cycle.window, cycle.sink_tokens, softcap, sinks)
+        keys_seen = window or cycle.window
+        options = Options(softmax_scale, keys_seen, cycle.sink_tokens, softcap, sinks, cycle.chunk)
         pool.check(query, step.positions.shape[0], options)
         if window is not None and not (
             isinstance(window, (Integral, torch.SymInt)) and 0 < window <= (cycle.window or window)
@@ -149,14 +150,8 @@ class PagedKVCache:
                 f"attend: window must be a positive integer within layer {layer}'s own "
                 f"({cycle.window}), got {window!r}"
             )
-        if cycle.chunk or step.tree is not None:
-            raise NotImplementedError("attend: no kernel takes a chunk or a tree yet; use view")
-        # `decode` is right for any number of queries, and in a graph SDPA would fix the lengths.
-        compiling = torch.compiler.is_compiling()
-        if compiling or step._runs is None or not suits_sdpa(options) or self._stepper.capturing():
-            requests = Requests(step._tables[pool.table], step.seq_lens, step._query_starts)
-            return pool.decode(index, query, requests, options)
-        return attend_runs(step, pool, index, query, options)
+        requests = Requests(step._tables[pool.table], step.seq_lens, step._query_starts, step.tree)
+        return pool.attend(index, query, requests, options)
 
     def view(self, step: Step, layer: int, contiguous: bool = False) -> LayerView:
         """The layer's memory and indices, for other kernels. Nothing is copied.
@@ -321,17 +316,17 @@ class PagedKVCache:
         """Counts so far, and each pool's pages and bytes. Does not wait for the device."""
         return cache_stats(self._sequences, self._storage, self._stepper, self._prefixes)
 
-    def warm(self, input_dtype: torch.dtype | None = None) -> None:
+    def warm(self, input_dtype: torch.dtype | None = None, trees: bool = False) -> None:
         """Build every kernel that this cache will need, and change nothing.
 
         It assumes each layer's `query_heads`, and inputs whose heads lie side by side. Their dtype
-        defaults to the cache's, or to bf16 for an 8-bit cache.
+        defaults to the cache's, or to bf16 for an 8-bit cache. `trees` adds those for `parents`.
         """
         if input_dtype is None:
             input_dtype = torch.bfloat16
             if isinstance(self.dtype, torch.dtype) and self.dtype.itemsize > 1:
                 input_dtype = self.dtype
-        warming.warm(self._storage, input_dtype, self.device)
+        warming.warm(self._storage, input_dtype, trees)
 
     def __copy__(self) -> NoReturn:
         raise TypeError(

@@ -12,7 +12,7 @@ from .entries import SPARE_ENTRY, ranges
 from .frames import ENTRY_BYTES, Buffers, Frame, Size
 from .layers import SharedLayer
 from .sequences import Sequences
-from .step import MOST_DECODE_QUERIES, Step, runs_of
+from .step import Step
 from .storage import Storage
 
 ops = torch.ops.jitkv
@@ -155,12 +155,10 @@ class StepBuilder:
         self.tables_prepared += self._table_count
 
         row_per_request = one_each and frame.size.rows == frame.size.requests
-        decodes = one_each or plan.counts.max() <= MOST_DECODE_QUERIES
         return Step(
             names, frame.positions, frame.starts, frame.seq_lens, frame.tree if tree else None,
             frame.state_rows, frame.tables, frame.slots,
             _query_starts=None if row_per_request else frame.starts,
-            _runs=None if decodes else runs_of(plan.counts, plan.lengths),
             _can_be_captured=pad_to is not None or self._entries.width <= _LEAST_WIDTH,
             _pad_to=pad_to,
             _written=self.no_layers.copy(),

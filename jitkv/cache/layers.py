@@ -50,6 +50,11 @@ class AttentionLayer:
         require_integers("AttentionLayer", 0, sink_tokens=self.sink_tokens)
         if self.sink_tokens and self.window is None:
             raise ValueError("AttentionLayer: sink_tokens needs a window, got window=None")
+        if self.chunk is not None and self.sink_tokens > self.chunk:
+            raise ValueError(
+                f"AttentionLayer: sink_tokens must be at most chunk ({self.chunk}), "
+                f"got {self.sink_tokens}"
+            )
         if (self.query_heads or 0) % self.heads:
             raise ValueError(
                 f"AttentionLayer: query_heads must be a multiple of heads ({self.heads}), "

@@ -18,19 +18,21 @@ ops = torch.ops.jitkv
 
 
 class Options(NamedTuple):
-    """How to attend, in the order of `decode`'s arguments."""
+    """How to attend, under the op's names."""
 
     softmax_scale: float | None = None
     window: int | None = None
     sink_tokens: int = 0
     softcap: float | None = None
     sinks: Tensor | None = None
+    chunk: int | None = None
 
 
 class Requests(NamedTuple):
     page_table: Tensor
     seq_lens: Tensor
     query_starts: Tensor | None
+    tree: Tensor | None
 
 
 class Memory(NamedTuple):
@@ -80,7 +82,7 @@ class Pool(ABC):
         return [*self.caches, *(scale.transpose(0, 1) for scale in self.scales)]
 
     def check(self, query: Tensor, rows: int, options: Options) -> None:
-        """SDPA would broadcast some wrong shapes, and name others obscurely."""
+        """The op would take more rows than the step has, and knows nothing of layers."""
         fits = query.dim() == 3 and query.shape[0] == rows and query.shape[2] == self.key_size
         if not fits or query.shape[1] % self.heads:
             raise ValueError(
@@ -92,13 +94,7 @@ class Pool(ABC):
     def write(self, index: int, key: Tensor, value: Tensor | None, slots: Tensor) -> None: ...
 
     @abstractmethod
-    def decode(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor: ...
-
-    @abstractmethod
-    def gather(
-        self, index: int, table: Tensor, starts: Tensor, first: Tensor, rows: int, like: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """K and V as `[rows, heads, width]`. Only the first `value_size` of V's width count."""
+    def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor: ...
 
 
 class AttentionPool(Pool):
@@ -121,19 +117,12 @@ class AttentionPool(Pool):
         else:
             ops.write(key, value, *self.caches, slots, "BLNHD", index)
 
-    def decode(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
-        table, seq_lens, query_starts = requests
+    def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
+        table, seq_lens, query_starts, tree = requests
         cache = ("BLNHD", index, None, 1, 0, *(self.scales or (None, None)))
-        return ops.decode(query, *self.caches, table, seq_lens, *cache, *options, query_starts)
-
-    def gather(
-        self, index: int, table: Tensor, starts: Tensor, first: Tensor, rows: int, like: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        key = like.new_empty(rows, self.heads, self.key_size)
-        value = like.new_empty(rows, self.heads, self.value_size)
-        cache = ("BLNHD", index, None, 1, 0, *(self.scales or (None, None)))
-        ops.gather(*self.caches, table, starts, key, value, *cache, first)
-        return key, value
+        *softmax, chunk = options
+        mask = (query_starts, True, chunk, tree)
+        return ops.attend(query, *self.caches, table, seq_lens, *cache, *softmax, *mask)
 
 
 class LatentPool(Pool):
@@ -177,20 +166,13 @@ class LatentPool(Pool):
         else:
             ops.write(key, None, cache, None, slots, "BLND", index)
 
-    def decode(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
-        table, seq_lens, query_starts = requests
+    def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
+        table, seq_lens, query_starts, tree = requests
         sizes = (options.softmax_scale, self.value_size)
         cache = ("BLND", index, self.cache_dtype, 1, 0, *(self.scales or (None,)))
-        return ops.decode_mla(query, *self.caches, table, seq_lens, *sizes, *cache, query_starts)
-
-    def gather(
-        self, index: int, table: Tensor, starts: Tensor, first: Tensor, rows: int, like: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        key = like.new_empty(rows, 1, self.key_size)
-        cache = ("BLND", index, self.cache_dtype, 1, 0, *(self.scales or (None,)), None)
-        ops.gather(*self.caches, None, table, starts, key, None, *cache, first)
-        # SDPA's fused kernels want K and V equally wide.
-        return key, key
+        return ops.decode_mla(
+            query, *self.caches, table, seq_lens, *sizes, *cache, query_starts, tree
+        )
 
 
 def new_pool(kind: PagedLayer, layers: tuple[int, ...], memory: Memory) -> Pool:

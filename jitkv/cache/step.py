@@ -1,16 +1,11 @@
 """What a forward pass is given."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-# Sequences with more new tokens than this go through gather and SDPA.
-MOST_DECODE_QUERIES = 8
 
 
 def keep_in_place(tensor: Tensor) -> Tensor:
@@ -18,17 +13,6 @@ def keep_in_place(tensor: Tensor) -> Tensor:
     if tensor.is_cuda:
         torch._dynamo.mark_static_address(tensor, guard=False)
     return tensor
-
-
-@dataclass
-class Run:
-    """Neighbouring sequences of a step that one call can serve."""
-
-    requests: slice
-    rows: slice
-    shape: tuple[int, int] | None  # each one's new tokens and length; None if they all decode
-    # Index tensors, made by the first layer that needs them.
-    indices: dict[Hashable, tuple[Tensor, ...]] = field(default_factory=dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -53,7 +37,6 @@ class Step:
     _tables: tuple[Tensor, ...]
     _slots: tuple[Tensor, ...]
     _query_starts: Tensor | None  # None when row r is sequence r
-    _runs: list[Run] | None  # None when every sequence decodes
     _can_be_captured: bool  # whether later steps of its size have tables of the same width
     _pad_to: int | None
     _written: list[bool]  # per layer, by `write`, `view` or `state`; a replay leaves no trace
@@ -69,17 +52,3 @@ class Step:
             name: getattr(self, name).clone() for name in ("positions", "starts", "seq_lens")
         }
         return {"sequences": self.sequences, **tensors, "tree": None, "_valid": False}
-
-
-def runs_of(new_tokens: np.ndarray, lengths: np.ndarray) -> list[Run]:
-    def shape(sequence: tuple[int, int]) -> tuple[int, int] | None:
-        return sequence if sequence[0] > MOST_DECODE_QUERIES else None
-
-    runs, request, row = [], 0, 0
-    sequences = zip(new_tokens.tolist(), lengths.tolist(), strict=True)
-    for common, members in groupby(sequences, shape):
-        counts = [count for count, _ in members]
-        requests, rows = slice(request, request + len(counts)), slice(row, row + sum(counts))
-        runs.append(Run(requests, rows, common))
-        request, row = requests.stop, rows.stop
-    return runs

@@ -68,6 +68,14 @@ def random_trees(queries, generator):
     return torch.tensor([word - (word >> 63 << 64) for word in words], dtype=torch.int64)
 
 
+@pytest.mark.parametrize("cache", [None, "fp8_ds_mla"])
+def test_a_tree_of_drafts_on_latent_rows(backend, cache):
+    queries = [5, 1, 9]
+    model = Model(32, 1, 576, 512, cache=cache, layout="BND")
+    tree = random_trees(queries, random.Random(0))
+    check(backend, *model.call([70, 20, 9], queries, tree=tree))
+
+
 def check_model(backend, model, lengths, queries):
     check(backend, *attend(model, lengths, queries, page_scale=2, page_offset=1))
     extras = {"sink_tokens": 3, "softcap": 2.0, "sinks": torch.randn(model.heads)}

@@ -84,6 +84,37 @@ def test_one_graph_serves_padded_prefills_of_any_lengths(captured):
     assert counter.frame_count == (0 if captured else 1)
 
 
+@pytest.mark.parametrize("captured", [False, pytest.param(True, marks=needs_gpu)])
+def test_one_graph_serves_any_trees_and_its_steps_can_be_published(captured):
+    device = "cuda" if captured else "cpu"
+    eager, fast = (PagedKVCache([FULL], 64, 4, None, 0, 4, torch.float32, device) for _ in "ab")
+    x = torch.randn(8, 2, 32, device=device)
+
+    def layer(cache, step):
+        cache.write(step, 0, x, x)
+        return cache.attend(step, 0, x)
+
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("eager")
+    run = functools.partial(torch.compile(layer, backend=counter, fullgraph=True), fast)
+    if captured:
+        step, graph = fast.begin_step({}, 8, parents={}), torch.cuda.CUDAGraph()
+        layer(fast, step)
+        with torch.cuda.graph(graph):
+            out = layer(fast, step)
+    for parents, path in [([-1, 0, 0, 2], [0, 2, 3]), ([-1, -1, 1], [1, 2])]:
+        x.normal_()
+        arguments = ({"a": len(parents), "b": 2}, 8, {"a": parents})
+        step = fast.begin_step(*arguments)
+        result = (graph.replay() or out) if captured else run(step)
+        torch.testing.assert_close(result, layer(eager, eager.begin_step(*arguments)))
+        for cache in (eager, fast):
+            cache.accept("a", path)
+    fast.publish("a", range(5))
+    assert fast.match("c", range(5)) == 4
+    assert counter.frame_count == (0 if captured else 1)
+
+
 def test_a_compiled_step_refuses_a_stale_or_foreign_step():
     torch._dynamo.reset()
     cache, other = (PagedKVCache([FULL], 16, page_size=4, dtype=torch.float32) for _ in "ab")

@@ -238,6 +238,7 @@ def test_a_step_ends_early_when_its_pages_may_be_anothers():
         (lambda: AttentionLayer(1, 64, sink_tokens=4), "needs a window"),
         (lambda: AttentionLayer(2, 64, query_heads=3), "multiple of heads"),
         (lambda: AttentionLayer(2, 64, chunk=0), "chunk must be"),
+        (lambda: AttentionLayer(2, 64, 8, sink_tokens=5, chunk=4), "at most chunk"),
         (lambda: SharedLayer(-1), "source must be an integer"),
         (lambda: PagedKVCache([SharedLayer(1), FULL], 16), "an earlier layer that attends, got 1"),
         (lambda: PagedKVCache([RECURRENT, SharedLayer(0)], 16), "an earlier layer that attends"),

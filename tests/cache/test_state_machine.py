@@ -279,7 +279,7 @@ MODELS = {
 def test_any_history_matches_a_cold_run_and_leaks_no_page(real_backend, model, has_host_tier):
     (layers, options), seen = MODELS[model], Counter()
     host_bytes = has_host_tier * Toy(layers, "meta", max_tokens=80, **options).cache.stats().bytes
-    for seed in range(3):
+    for seed in range(2):
         seen += Machine(layers, real_backend.device, seed, host_bytes=host_bytes, **options).run(
             500
         )

@@ -5,7 +5,8 @@ import torch
 
 import jitkv
 from jitkv import AttentionLayer, LatentLayer, PagedKVCache, RecurrentLayer, SharedLayer, reference
-from jitkv.cache import prefill
+from jitkv.build import target
+from jitkv.ops.recording import sources_of
 
 from .dense import SCALE, Twin
 from .toy import Toy
@@ -87,13 +88,6 @@ def test_a_prefill_takes_every_scale_that_decode_does(real_backend, scale):
         twin.step(tokens, softmax_scale=scale)
 
 
-def test_a_prefill_longer_than_one_mask(real_backend, monkeypatch):
-    monkeypatch.setattr(prefill, "_QUERIES_PER_MASK", 8)
-    twin = Twin([FULL, WINDOW, SINKS], real_backend.device)
-    twin.step({"a": 29, "b": 29})
-    twin.step({"a": 17, "b": 17})
-
-
 def test_padded_steps(real_backend):
     twin = Twin([FULL, RECURRENT, WINDOW], real_backend.device)
     twin.step({"a": 13, "b": 2}, pad_to=20)
@@ -164,7 +158,7 @@ def test_gemma_3_1b_holds_a_fifth_of_full_length_pages_at_32768_tokens():
 
 
 def test_warm_builds_every_kernel_and_changes_nothing(real_backend, monkeypatch):
-    layers = [WINDOW, RECURRENT, FULL, LATENT]
+    layers = [WINDOW, RECURRENT, FULL, LATENT, CHUNKED]
     twin = Twin(layers, real_backend.device, torch.bfloat16)
     twin.step({"a": 3})
     warmed, load = set(), jitkv.build.store.load
@@ -182,6 +176,18 @@ def test_warm_builds_every_kernel_and_changes_nothing(real_backend, monkeypatch)
     twin.cache.restore("a")
     twin.cache.view(twin.step({"a": 1, "f": 1}, pad_to=4), 0, contiguous=True)
     assert warmed == built
+
+
+def test_warm_builds_the_kernels_for_trees_when_asked():
+    def kernels(**options):
+        cache = PagedKVCache([FULL, LATENT], 64, device="meta")
+        return set(sources_of(lambda: cache.warm(**options), target.named("sm_90")))
+
+    cache, rows = PagedKVCache([FULL], 64, device="meta"), torch.empty(2, 4, 32, device="meta")
+    step = cache.begin_step({"a": 2}, parents={"a": [-1, -1]})
+    needed = set(sources_of(lambda: cache.attend(step, 0, rows.bfloat16()), target.named("sm_90")))
+    assert needed <= kernels(trees=True)
+    assert not needed <= kernels()
 
 
 def test_a_shared_layer_reads_its_sources_keys_and_has_none(real_backend):

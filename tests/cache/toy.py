@@ -175,11 +175,7 @@ class Toy:
 
         if source == number:
             cache.write(step, number, *(table[new].to(cache.device) for table in tables))
-        query = queries[new].to(cache.device)
-        if layer.chunk or step.tree is not None:
-            out = attend_through_view(cache.view(step, number), step, query, layer)
-        else:
-            out = cache.attend(step, number, query, SCALE).cpu()
+        out = cache.attend(step, number, queries[new].to(cache.device), SCALE).cpu()
 
         row, tolerance = 0, 1e-4 if self.input_dtype == torch.float32 else 6e-2
         for history, count in runs:
@@ -188,35 +184,6 @@ class Toy:
             expected = dense_attention(queries[history[-count:]], key, value, layer, SCALE)
             assert (out[row : row + count] - expected).abs().max() <= tolerance
             row += count
-
-
-def attend_through_view(view, step, query, layer):
-    """The rules of `chunk` and `tree` in plain torch, on what the cache tells another kernel."""
-    size, outs, starts = view.key_cache.shape[1], [], step.starts.tolist()
-    for request, length in enumerate(step.seq_lens.tolist()):
-        old = length - (starts[request + 1] - starts[request])
-        for index, row in enumerate(range(starts[request], starts[request + 1])):
-            seen = range(index + 1)
-            if view.tree is not None and length - old <= 64:
-                seen = [j for j in range(64) if int(view.tree[row]) >> j & 1]
-            keys = torch.tensor([*range(old), *(old + j for j in seen)])
-            at, position = torch.arange(len(keys)), len(keys) - 1
-            visible = (position - at < (view.window or length)) | (at < view.sink_tokens)
-            keys = keys[
-                visible & (at // (view.chunk or length) == position // (view.chunk or length))
-            ]
-            where = view.page_table[request].cpu()[keys // size], keys % size
-            assert (where[0] >= 0).all()
-            sides = [(view.key_cache, view.key_scale), (view.value_cache, view.value_scale)]
-            key, *others = (
-                x.cpu().double()[where].view(len(keys), -1, x.shape[-1])
-                * (1 if scale is None else scale.cpu()[where][..., None])
-                for x, scale in sides
-                if x is not None
-            )
-            value = others[0] if others else key[..., : layer.latent_size]
-            outs.append(dense_attention(query[row : row + 1].cpu(), key, value, LatentLayer, SCALE))
-    return torch.cat(outs) if outs else None
 
 
 class LateSideStream:

@@ -94,7 +94,7 @@ AttentionMaskInterface.register(_NAME, _begin_forward)
 
 
 def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[..., Any]]:
-    """`generate` would also compile the chunks of a prefill, which are faster through SDPA."""
+    """`generate` would also compile the chunks of a prefill, once for each of their shapes."""
     get_compiled_call, keyword = model.get_compiled_call, cache_keyword(model)
 
     def replacement(compile_config: Any) -> Callable[..., Any]:

@@ -29,6 +29,7 @@ def decode_mla(
     page_offset: Dynamic = 0,
     scale: Tensor | None = None,
     query_starts: Tensor | None = None,
+    tree: Tensor | None = None,
 ) -> Tensor:
     """`decode` where a key is a whole row of `cache`, and its value the first `latent_size` of it.
 
@@ -43,6 +44,7 @@ def decode_mla(
         softmax_scale: from the head size before absorption.
         scale: fp32, for an 8-bit cache, in any shape that `decode` takes.
         query_starts: int32 or int64 [requests + 1], as for `decode`.
+        tree: int64 [tokens], which of its request's new tokens each query sees, as for `attend`.
 
     Returns:
         [tokens, heads, latent_size] in the query's dtype.
@@ -61,6 +63,7 @@ def _fake_decode_mla(query: Tensor, latent_size: int) -> Tensor:
 def plan_decode_mla(
     call: Call,
     batch: Batch,
+    mask: Mask,
     softmax: Softmax,
     cache: Operand,
     latent_size: Int,
@@ -86,7 +89,7 @@ def plan_decode_mla(
     else:
         rows, rope = _split_row(call, rows, int(latent_size))
     latent = Cached(rows, scaled)
-    launch_attention(call, Problem(batch, latent, Cached(rope, scaled), latent, Mask(), softmax))
+    launch_attention(call, Problem(batch, latent, Cached(rope, scaled), latent, mask, softmax))
 
 
 def _split_row(call: Call, rows: Geometry, latent_size: int) -> tuple[Geometry, Geometry]:
