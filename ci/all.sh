@@ -16,8 +16,8 @@ step ci/install-rocm.sh
 have_nvcc || install_jitkv nvcc
 step ci/package.sh
 step ci/real-model.sh
-step "$VENV/bin/python" -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 \
-  --local-addr 127.0.0.1 examples/disaggregated.py
+step env GLOO_SOCKET_IFNAME=lo "$VENV/bin/python" -m torch.distributed.run --nproc-per-node 2 \
+  --master-addr 127.0.0.1 --local-addr 127.0.0.1 examples/disaggregated.py
 step ci/test.sh -m slow
 step ci/test.sh
 ((${#failed[@]} == 0)) || die "these steps failed:$(printf '\n  %s' "${failed[@]}")"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Downloads a small model. Prebuilds its kernels with the GPU hidden, generates from that cache as a
-# locked-down image would, and then compares with transformers' own cache.
+# locked-down image would. Then compares generation and the serving example with transformers alone.
 source "$(dirname "$0")/common.sh"
 install_jitkv test
 MODEL=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -17,3 +17,5 @@ env PATH=/nowhere JITKV_DISABLE_JIT=1 JITKV_PREBUILT_DIRS="$image/kernels" \
 [[ ! -e $image/unused ]] || die "generation wrote to the build cache"
 
 JITKV_PREBUILT_DIRS=$image/kernels python ci/real_weights.py
+JITKV_PREBUILT_DIRS=$image/kernels python examples/continuous_batching.py "$MODEL" |
+  grep -E ' [1-9][0-9]* tokens from cached prefixes, [1-9][0-9]* preemptions'

@@ -1,101 +1,103 @@
-"""Continuous batching on the bare cache: chunked prefill, decoding, and offloading under pressure.
+"""A serving loop: continuous batching, chunked prefill, prefix hits and preemption.
 
-    python examples/continuous_batching.py
+    python examples/continuous_batching.py [LLAMA_MODEL]
 
-A toy model serves more requests than its cache has room for. Each must get the tokens that it
-gets when it runs alone.
+The requests share a system prompt, and need more room than the cache has. Each must get the tokens
+that transformers gives it alone. Needs jitkv[transformers], and downloads 270 MB.
 """
 
 from collections import deque
 
 import torch
+from stock_model import check, is_finished, load, run_step
+from transformers import PreTrainedModel
 
 import jitkv
+from jitkv.integrations.transformers import layers_of
 
-VOCABULARY, HEADS, HEAD_SIZE = 256, 4, 32
-LAYERS = [jitkv.AttentionLayer(HEADS, HEAD_SIZE, window=32), jitkv.AttentionLayer(HEADS, HEAD_SIZE)]
-NEW_TOKENS, TOKENS_PER_STEP = 40, 48
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOKENS_PER_STEP = 48
 
 
-class Model(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        width = HEADS * HEAD_SIZE
-        self.tokens = torch.nn.Embedding(VOCABULARY, width)
-        self.positions = torch.nn.Embedding(512, width)
-        self.qkv = torch.nn.ModuleList(torch.nn.Linear(width, 3 * width) for _ in LAYERS)
-        self.head = torch.nn.Linear(width, VOCABULARY)
+class Server:
+    def __init__(self, model: PreTrainedModel, cache: jitkv.PagedKVCache, prompts: dict) -> None:
+        self.model, self.cache, self.prompts = model, cache, prompts
+        self.texts = {name: list(prompt) for name, prompt in prompts.items()}
+        self.waiting, self.running = deque(prompts), []
+        self.has_room = True  # false from a refusal until a request finishes
+        self.preemptions = 0
 
-    def forward(
-        self, tokens: torch.Tensor, cache: jitkv.PagedKVCache, step: jitkv.Step
-    ) -> list[int]:
-        x = self.tokens(tokens) + self.positions(step.positions)
-        for layer, qkv in enumerate(self.qkv):
-            query, key, value = qkv(x).unflatten(1, (3, HEADS, HEAD_SIZE)).unbind(1)
-            cache.write(step, layer, key, value)
-            x = x + 4 * cache.attend(step, layer, query, softmax_scale=1.0).flatten(1)
-        return self.head(x[step.starts[1:] - 1]).argmax(-1).tolist()
+    def run(self) -> dict:
+        """Returns each request's prompt and answer."""
+        while self.waiting or self.running:
+            self.admit()
+            tokens = self.schedule()
+            while not self.cache.fits({name: len(ids) for name, ids in tokens.items()}):
+                self.preempt()
+                tokens = self.schedule()
+            for name, token in run_step(self.model, self.cache, tokens).items():
+                self.advance(name, token)
+        return self.texts
 
+    def unseen(self, name: str) -> list[int]:
+        return self.texts[name][self.cache.length(name) :]
 
-def schedule(cache: jitkv.PagedKVCache, texts: dict, running: list) -> dict:
-    """Each running request gets a token; those in prefill share what is left of the budget."""
-    counts, spare = {}, TOKENS_PER_STEP - len(running)
-    for name in running:
-        missing = len(texts[name]) - (cache.length(name) if name in cache else 0)
-        counts[name] = min(missing, 1 + spare)
-        spare -= counts[name] - 1
-    return counts
-
-
-@torch.inference_mode()
-def serve(model: Model, prompts: dict) -> tuple[dict, int]:
-    """Returns each request's new tokens, and the number of offloads."""
-    cache = jitkv.PagedKVCache(LAYERS, 192, max_sequences=4, dtype=torch.float32, device=DEVICE)
-    texts = {name: list(prompt) for name, prompt in prompts.items()}
-    waiting, running, offloads, has_room = deque(prompts), [], 0, True
-    while waiting or running:
+    def admit(self) -> None:
+        """One prefill at a time, so that the next request can match what this one publishes."""
+        is_prefilling = any(len(self.unseen(name)) > 1 for name in self.running)
+        if not self.waiting or not self.has_room or is_prefilling:
+            return
+        name = self.waiting[0]
         try:
-            if waiting and has_room and len(running) < 4:
-                if waiting[0] in cache:
-                    cache.restore(waiting[0])
-                running.append(waiting.popleft())
+            if name in self.cache:
+                self.cache.restore(name)
+            else:
+                self.cache.match(name, self.texts[name])
         except jitkv.OutOfPages:
-            has_room = False
+            self.has_room = False
+        else:
+            self.running.append(self.waiting.popleft())
 
-        counts = schedule(cache, texts, running)
-        try:
-            step = cache.begin_step(counts)
-        except jitkv.OutOfPages:  # nothing has changed: put the youngest request back, and retry
-            waiting.appendleft(running.pop())
-            if waiting[0] in cache:
-                cache.offload(waiting[0])
-                offloads += 1
-            has_room = False
-            continue
+    def schedule(self) -> dict:
+        """Each running request gets a token, and a prefill also what is left of the budget."""
+        spare = TOKENS_PER_STEP - len(self.running)
+        return {name: self.unseen(name)[: 1 + spare] for name in self.running}
 
-        rows = [t for name, n in counts.items() for t in texts[name][: cache.length(name)][-n:]]
-        chosen = model(torch.tensor(rows, device=DEVICE), cache, step)
-        for name, token in zip(step.sequences, chosen, strict=True):
-            if cache.length(name) == len(texts[name]):  # its prefill is over
-                texts[name].append(token)
-            if len(texts[name]) == len(prompts[name]) + NEW_TOKENS:
-                cache.free(name)
-                running.remove(name)
-                has_room = True
-    return {name: text[-NEW_TOKENS:] for name, text in texts.items()}, offloads
+    def preempt(self) -> None:
+        """Move the youngest request to host memory, and to the front of the queue."""
+        if len(self.running) == 1:
+            raise SystemExit(f"{self.running[0]!r} is too long for the cache")
+        self.waiting.appendleft(self.running.pop())
+        self.cache.offload(self.waiting[0])
+        self.has_room = False
+        self.preemptions += 1
+
+    def advance(self, name: str, token: int) -> None:
+        prompt, text = self.prompts[name], self.texts[name]
+        if self.cache.length(name) <= len(prompt):
+            self.cache.publish(name, text)
+        if self.unseen(name):  # its prefill goes on
+            return
+        text.append(token)
+        if is_finished(self.model, prompt, text):
+            self.cache.publish(name, text)  # for the chat's next turn
+            self.cache.free(name)
+            self.running.remove(name)
+            self.has_room = True
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    model = Model().to(DEVICE)
-    lengths = [70, 5, 90, 33, 12, 120]
-    prompts = {i: torch.randint(VOCABULARY, (n,)).tolist() for i, n in enumerate(lengths)}
-    together, offloads = serve(model, prompts)
-    for name, prompt in prompts.items():
-        if serve(model, {name: prompt})[0][name] != together[name]:
-            raise SystemExit(f"request {name} got other tokens than it does alone")
-    print(f"{len(prompts)} requests, {offloads} offloads: the same tokens as one at a time")
+    model, prompts = load("cuda" if torch.cuda.is_available() else "cpu")
+    cache = jitkv.PagedKVCache(
+        layers_of(model.config), max_tokens=144, max_sequences=4, dtype=model.dtype,
+        device=model.device,
+    )  # fmt: skip
+    server = Server(model, cache, prompts)
+    check(model, prompts, server.run())
+    stats = cache.stats()
+    print(
+        f"{len(prompts)} requests in {stats.steps} steps, {stats.hit_tokens} tokens from cached "
+        f"prefixes, {server.preemptions} preemptions: the same tokens as transformers"
+    )
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ def test_max_bytes_bounds_all_memory_and_is_used(limits):
 
 
 def test_max_bytes_is_what_the_gpu_allocates(gpu):
+    gc.collect()
     before = torch.cuda.memory_allocated()
     cache = PagedKVCache([FULL, WINDOW], max_bytes=1 << 19, max_sequences=4, device=gpu.device)
     cache.begin_step({"a": cache.max_tokens})
