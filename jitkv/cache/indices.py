@@ -10,7 +10,6 @@ from torch import Tensor
 from .append import Placement, Plan
 from .entries import SPARE_ENTRY, ranges
 from .frames import ENTRY_BYTES, Buffers, Frame, Size
-from .layers import SharedLayer
 from .sequences import Sequences
 from .step import Step
 from .storage import Storage
@@ -45,8 +44,6 @@ class StepBuilder:
         self._sequences, self._entries, self._storage = sequences, sequences.entries, storage
         self._device = device = storage.device
         self._table_count = len(sequences.tables)
-        # A new step's `_written`: only layers without keys of their own are done.
-        self.no_layers = [isinstance(layer, SharedLayer) for layer in storage.blueprint.layers]
         self._has_tables = bool(self._table_count) and device.type != "meta"
         self._mirror = self._mirror_memory = torch.empty(0, dtype=torch.int32, device=device)
         self._mirror_size, self._mirror_addresses = 0, np.empty((self._table_count, 1), np.int64)
@@ -161,7 +158,6 @@ class StepBuilder:
             _query_starts=None if row_per_request else frame.starts,
             _can_be_captured=pad_to is not None or self._entries.width <= _LEAST_WIDTH,
             _pad_to=pad_to,
-            _written=self.no_layers.copy(),
         )  # fmt: skip
 
     def clear_stale_entries(self) -> None:

@@ -39,7 +39,6 @@ class Step:
     _query_starts: Tensor | None  # None when row r is sequence r
     _can_be_captured: bool  # whether later steps of its size have tables of the same width
     _pad_to: int | None
-    _written: list[bool]  # per layer, by `write`, `view` or `state`; a replay leaves no trace
     _valid: bool = True
     _is_recorded: bool = False  # into a graph
 

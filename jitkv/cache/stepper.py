@@ -1,6 +1,7 @@
 """Begins steps, and knows whether the current one may still write and whether it has run."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,13 +9,20 @@ import torch
 from .append import Placement, Plan, append, plan_append
 from .drafts import Indices, plan_trees
 from .indices import StepBuilder
-from .layers import require_integers
+from .layers import SharedLayer, require_integers
 from .limits import require_at_most
 from .sequences import Sequences
 from .step import Step
 from .storage import Storage
 from .tiers import Tiers
 from .transfers import Transfers, copy_pages
+
+
+@dataclass
+class _Progress:
+    """Of one layer. torch.compile replays a store to it with no guard, unlike one to a list."""
+
+    is_written: bool = False  # in this step, by `write`, `view` or `state`
 
 
 class Stepper:
@@ -24,6 +32,10 @@ class Stepper:
         self._sequences, self._storage = sequences, storage
         self._tiers, self._transfers = tiers, transfers
         self.builder = StepBuilder(sequences, storage)
+        layers = storage.blueprint.layers
+        self._progress = [_Progress() for _ in layers]
+        pairs = zip(self._progress, layers, strict=True)
+        self._to_write = [each for each, layer in pairs if not isinstance(layer, SharedLayer)]
         self.count = 0
         self.step: Step | None = None
         self._plan: Plan | None = None
@@ -77,6 +89,8 @@ class Stepper:
         self._prepare_memory(plan, placed)
         self.step = self.builder.build(names, plan, placed, tree, frame, pad_to)
         self._plan = plan
+        for progress in self._to_write:
+            progress.is_written = False
         self.count += 1
         return self.step
 
@@ -113,7 +127,7 @@ class Stepper:
             )
 
     def note_write(self, step: Step, layer: int) -> None:
-        step._written[layer] = True
+        self._progress[layer].is_written = True
         # Compiled code may be captured later, without coming by here.
         if self._storage.on_gpu if torch.compiler.is_compiling() else self.capturing():
             step._is_recorded = True
@@ -121,14 +135,16 @@ class Stepper:
     # What has been written
 
     def _was_seen_to_run(self) -> bool:
-        return self.step is None or all(self.step._written)
+        return self.step is None or all([each.is_written for each in self._to_write])
 
     def _has_run(self) -> bool:
         """A graph's replay leaves no trace, so a step that one could serve is taken on trust."""
         step = self.step
         if step is None or self._was_seen_to_run():
             return True
-        return step._pad_to in self._recorded_sizes and step._written == self.builder.no_layers
+        return step._pad_to in self._recorded_sizes and not any(
+            each.is_written for each in self._to_write
+        )
 
     def _pending(self) -> dict[Hashable, int]:
         if self._starts is None:

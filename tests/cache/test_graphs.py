@@ -115,6 +115,21 @@ def test_one_graph_serves_any_trees_and_its_steps_can_be_published(captured):
     assert counter.frame_count == (0 if captured else 1)
 
 
+def test_running_a_step_again_does_not_compile_again():
+    """As a warm-up before a capture does."""
+    torch._dynamo.reset()
+    cache, counter = (
+        PagedKVCache([FULL], 16, dtype=torch.float32),
+        CompileCounterWithBackend("eager"),
+    )
+    write, x = torch.compile(cache.write, backend=counter, fullgraph=True), torch.ones(1, 2, 32)
+    step = cache.begin_step({"a": 1}, pad_to=1)
+    for _ in range(2):
+        write(step, 0, x, x)
+    assert counter.frame_count == 1
+    assert cache.export("a")["layers.0.key"].eq(1).all()
+
+
 def test_a_compiled_step_refuses_a_stale_or_foreign_step():
     torch._dynamo.reset()
     cache, other = (PagedKVCache([FULL], 16, page_size=4, dtype=torch.float32) for _ in "ab")

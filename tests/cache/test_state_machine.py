@@ -232,8 +232,11 @@ class Machine:
     def check(self):
         lengths = {name: self.cache.length(name) for name in self.cache.sequences}
         assert lengths == self.resident | self.away
-        for table in self.cache._sequences.tables:
-            held = np.bincount(table.values[table.values >= 0], minlength=table.allocator.pages + 1)
+        sequences = self.cache._sequences
+        for table in sequences.tables:
+            rows = [table.row(row, sequences.lengths[row]) for row in sequences.rows.values()]
+            entries = np.concatenate([[-1], *rows])
+            held = np.bincount(entries[entries >= 0], minlength=table.allocator.pages + 1)
             assert np.array_equal(table.allocator.ref_counts, held)
         for tiers in self.cache._prefixes.kinds:
             for allocator in filter(None, (tiers.device, tiers.host)):
