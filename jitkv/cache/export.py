@@ -1,7 +1,7 @@
 """A sequence as plain tensors that any cache of the same layers can load.
 
-This is a stored format, described in docs/cache.md. A change to it needs a new version, and the old
-ones must still load.
+This is a stored format, described in docs/export.md. A change to it needs a new version, and the
+old ones must still load.
 """
 
 import json

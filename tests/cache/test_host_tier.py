@@ -116,6 +116,35 @@ def test_a_checkpoint_is_saved_before_it_is_replaced_and_back_before_it_is_used(
     assert toy.serve(text(1, 6)) == 5
 
 
+def test_a_checkpoint_waits_for_states_that_are_being_restored(real_backend):
+    toy = tiered(real_backend.device, [RECURRENT])
+    toy.feed("a", text(1, 5))
+    toy.cache.offload("a")
+    flush(toy)
+    stall(toy)
+    toy.cache.restore("a")
+    toy.publish("a")
+    toy.free("a")
+    assert toy.serve(text(1, 6)) == 5
+
+
+def test_accepted_drafts_move_into_an_evicted_page_only_after_it_is_saved(real_backend):
+    toy = tiered(real_backend.device)
+    toy.serve(text(1, 28))
+    toy.step({"a": text(2, 3)}, parents={"a": [-1, -1, 1]})
+    stall(toy)
+    toy.accept({"a": [1, 2]})
+    toy.free("a")
+    assert toy.serve(text(1, 29)) == 28
+
+
+def test_a_prefix_on_its_way_back_is_not_evicted_by_those_that_make_room_for_it():
+    toy = tiered("cpu", host_bytes=4 * PAGE_BYTES)
+    toy.serve(text(1, 16))
+    toy.serve(text(2, 32))
+    assert toy.serve(text(1, 17)) == 16
+
+
 def is_still_copying(toy, call):
     """Whether `call`, which reads its results back, ends while the side stream is held up."""
     side = toy.cache._transfers.side
