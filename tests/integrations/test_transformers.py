@@ -143,7 +143,8 @@ def test_a_layer_that_reads_through_another_groups_table_fails_that_check(monkey
 
     def run_with_tables_swapped_in(wrong_layer):
         with paged_cache(model, max_tokens=1024, windows=windows) as cache:
-            attend = cache.paged.attend
+            attend, allocator = cache.paged.attend, cache.paged._sequences.tables[0].allocator
+            allocator.release(allocator.allocate(1))  # or both tables would get the same numbers
 
             def swapping(step, layer, *args):
                 tables = step._tables
