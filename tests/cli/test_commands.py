@@ -80,7 +80,7 @@ def test_selftest_passes(real_backend, capsys):
 
 @pytest.mark.slow
 @pytest.mark.skipif(simulator.missing() is not None, reason=str(simulator.missing()))
-@pytest.mark.parametrize("arch", simulator.ARCHS)
+@pytest.mark.parametrize("arch", simulator.AMD_ARCHS)
 def test_selftest_passes_in_the_form_that_amd_chips_get(arch):
     with simulator.simulating(arch, specialised=True):
         for check in selftest.all_checks():

@@ -1,7 +1,6 @@
-"""Runs the rendered HIP source on CPU memory, with 64 lanes to a wave.
+"""Runs the rendered GPU source on CPU memory, as an AMD chip or an SM90.
 
-It checks indexing, wave logic, formats, alignment and bounds. It says nothing of speed or memory
-ordering, and its matrix instructions only follow the documented lane map.
+docs/targets.md says what that checks, and what it cannot.
 """
 
 import contextlib
@@ -13,9 +12,17 @@ from unittest import mock
 
 import torch
 
+from jitkv.build import store
+from jitkv.build.target import Target
+from jitkv.ops.registry import choosing_targets
 from tests.simulator import compiler
 
-ARCHS = ("gfx942", "gfx950")
+AMD_ARCHS = ("gfx942", "gfx950")
+ARCHS = (*AMD_ARCHS, "sm_90")
+
+
+def target(arch):
+    return Target("hip", arch) if arch in AMD_ARCHS else Target("cuda", arch, 13)
 
 
 def missing():
@@ -54,28 +61,38 @@ def device_address(tensor):
 
 
 @contextlib.contextmanager
-def simulating(arch, specialised=False, edit=lambda source: source):
-    """Ops on CPU tensors run their HIP source as `arch`, after `edit` has had its way with it.
+def chip(processors=6, seed=0):
+    """Sets an SM90's count of multiprocessors, and the seed of the order in which warps run."""
+    runtime = compiler.runtime()
+    processors = runtime.simulator_exchange_processors(processors)
+    seed = runtime.simulator_exchange_seed(seed)
+    try:
+        yield
+    finally:
+        runtime.simulator_exchange_processors(processors)
+        runtime.simulator_exchange_seed(seed)
+
+
+@contextlib.contextmanager
+def simulating(arch, specialised=False, edit=lambda source: source, **settings):
+    """Ops on CPU tensors run their GPU source as `arch`, after `edit` has had its way with it.
 
     Kernels take their sizes at run time, to save compiles, unless `specialised` asks for the form
-    that a real GPU gets.
+    that a real GPU gets. The settings are those of `chip`.
     """
-    from jitkv.build import store
-    from jitkv.build.target import Target
-    from jitkv.ops.registry import choosing_targets
-
-    target, real_load = Target("hip", arch), store.load
+    chosen, real_load = target(arch), store.load
 
     def load(source):
-        if source.target != target:
+        if source.target != chosen:
             return real_load(source)
-        return compiler.load_hip(edit(_render(source)), arch)
+        return compiler.load(edit(_render(source)), arch)
 
     with (
         mock.patch.object(store, "load", load),
         mock.patch.object(store, "ensure_all", lambda sources: None),
-        choosing_targets(lambda device: (target, specialised)),
+        choosing_targets(lambda device: (chosen, specialised)),
         guarded_tensors(),
+        chip(**settings),
     ):
         yield
 

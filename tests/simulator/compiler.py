@@ -1,4 +1,4 @@
-"""Compiles HIP source for the host, against the stand-in headers and the fibre runtime."""
+"""Compiles HIP and CUDA source for the host, against the stand-in headers and the fibre runtime."""
 
 import ctypes
 import functools
@@ -12,15 +12,20 @@ import filelock
 import platformdirs
 import torch
 
+from tests.simulator import ptx
 from tests.simulator.instrument import instrument
 
 HERE = Path(__file__).parent
 TORCH = Path(torch.__file__).parent
 
-COMPILE_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden"]
+COMPILE_FLAGS = [
+    *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+    # An error finds its source lines through the frames.
+    *("-fno-omit-frame-pointer", "-fno-optimize-sibling-calls"),
+]
 KERNEL_FLAGS = [
-    *("-O1", "-fno-unroll-loops", "-fno-strict-aliasing", "-fconvergent-functions", "-w"),
-    *("-D__HIP_PLATFORM_AMD__", "-D__HIP_DEVICE_COMPILE__", "-D__HIPCC__"),
+    *("-O1", "-fno-unroll-loops", "-fconvergent-functions", "-w"),
+    *("-gdwarf-4", "-gline-tables-only"),
     # Their handlers are in runtime/memory.cpp.
     "-fsanitize=array-bounds,shift-exponent,integer-divide-by-zero",
 ]
@@ -73,9 +78,7 @@ def _library(name, arguments, make_input=lambda: None):
 @functools.cache
 def _runtime_path():
     files = [*_contents(HERE / "runtime"), *_contents(HERE / "include")]
-    name = (
-        f"runtime-{_digest(files, (HERE / 'instrument.py').read_bytes(), torch.__file__, _cache())}"
-    )
+    name = f"runtime-{_digest(files, COMPILE_FLAGS, torch.__file__, _cache())}"
     sources = sorted((HERE / "runtime").glob("*.cpp"))
     link = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-lc10"]
     return _library(f"{name}-{torch.__version__}", ["-O2", f"-I{TORCH}/include", *sources, *link])
@@ -86,15 +89,24 @@ def runtime():
     return ctypes.CDLL(str(_runtime_path()))
 
 
+def _for_the_host(source, arch):
+    """The source as plain C++, and the flags that it needs."""
+    if arch != "sm_90":
+        names = ("HIP_PLATFORM_AMD", "HIP_DEVICE_COMPILE", "HIPCC", arch)
+        return source, [f"-I{HERE}/include", *(f"-D__{name}__" for name in names), "-x", "c++"]
+    flags = [f"-I{HERE}/include/cuda", "-DJITKV_SM=90", "-E", "-x", "c++", "-"]
+    return ptx.translate(_clang(*KERNEL_FLAGS, *flags, stdin=source)), ["-x", "c++-cpp-output"]
+
+
 @functools.cache
-def load_hip(source, arch):
+def load(source, arch):
     """A library that runs the self-contained `source` as `arch`."""
-    flags = [*KERNEL_FLAGS, f"-D__{arch}__"]
-    name = f"{arch}-{_digest(source, flags, _runtime_path().name)}"
+    tools = [(HERE / name).read_bytes() for name in ("compiler.py", "instrument.py", "ptx.py")]
+    name = f"{arch}-{_digest(source, tools, _runtime_path().name)}"
 
     def checked_ir():
-        arguments = [f"-I{HERE}/include", "-S", "-emit-llvm", "-o", "-", "-x", "c++", "-"]
-        return instrument(_clang(*flags, *arguments, stdin=source))
+        code, flags = _for_the_host(source, arch)
+        return instrument(_clang(*KERNEL_FLAGS, "-S", "-emit-llvm", "-o-", *flags, "-", stdin=code))
 
     arguments = ["-O1", "-Xclang", "-disable-llvm-passes", "-x", "ir", "-", "-x", "none"]
     return ctypes.CDLL(str(_library(name, [*arguments, _runtime_path()], checked_ir)))

@@ -13,6 +13,7 @@ _ACCESS = re.compile(
 _BULK = re.compile(r"\s+.*call void @llvm\.mem(?:cpy|move|set)\.[\w.]+\((.*), i64 (\S+), i1 ")
 _BULK_POINTER = re.compile(r"ptr [^,%@]*?(?:align (\d+) [^,%@]*)?(%[\w.]+|@)")
 _LOCAL = re.compile(r"\s+(%[\w.]+) = (?:alloca |getelementptr .*?, ptr (%[\w.]+))")
+_LOCATION = re.compile(r", !dbg !\d+|$")
 _BYTES = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
 
 
@@ -36,6 +37,7 @@ def instrument(ir):
             safe.add(local[1])
         lines += [
             f"  call void @simulator_{kind}(ptr {pointer}, i64 {size}, i64 {align})"
+            + _LOCATION.search(line)[0]
             for kind, pointer, size, align in _accesses(line)
             if pointer not in safe
         ]

@@ -11,7 +11,7 @@ from tests import simulator
 SOURCE = Path(__file__).with_name("probes.hip").read_text()
 
 
-@pytest.fixture(params=simulator.ARCHS)
+@pytest.fixture(params=simulator.AMD_ARCHS)
 def arch(request):
     return request.param
 
@@ -20,7 +20,7 @@ def arch(request):
 def probe(arch):
     if reason := simulator.missing():
         pytest.skip(reason)
-    library = simulator.compiler.load_hip(SOURCE, arch)
+    library = simulator.compiler.load(SOURCE, arch)
 
     def run(name, source, out, blocks=1, threads=64, shared_bytes=0):
         function = getattr(library, f"run_{name}")
@@ -53,7 +53,7 @@ def test_a_ballot_has_64_bits(probe):
 
 def test_a_missing_barrier_reads_junk(probe):
     out = probe("no_barrier", torch.ones(128), torch.empty(128), threads=128)
-    assert out[:64].isnan().all()
+    assert out.isnan().sum() == 64
 
 
 @pytest.mark.parametrize("kind", ["fp8", "bf8"])

@@ -1,4 +1,4 @@
-// What the stand-in HIP headers need from the simulator's runtime.
+// What the stand-in headers need from the simulator's runtime.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -11,10 +11,11 @@ struct dim3 {
 
 namespace simulator {
 
-constexpr int kLanes = 64;
+constexpr int kMaxLanes = 64;
 
 struct Launch {
   dim3 grid, block;
+  int lanes;
   size_t dynamic_shared_bytes, shared_limit_bytes;
   char *static_shared_begin, *static_shared_end;
   void (*thread)(const void* closure);
@@ -22,7 +23,7 @@ struct Launch {
 };
 void launch(const Launch&);
 
-// Codes are HIP's. The message of the last failure stays until the next one.
+// CUDA and HIP share these codes. The message of the last failure stays until the next one.
 enum Error { kSuccess = 0, kInvalidValue = 1, kInvalidConfiguration = 9, kLaunchFailure = 719 };
 int take_error();
 const char* error_message();
@@ -42,10 +43,10 @@ struct Votes {
 };
 [[clang::convergent]] Votes barrier(bool vote);
 
-// Waits for the wave, and shows each lane what the others brought. Absent lanes bring zeros.
+// AMD: waits for the wave, and shows each lane what the others brought. Absent lanes bring zeros.
 struct Exchange {
   uint64_t active;
-  alignas(16) unsigned char lanes[kLanes][64];
+  alignas(16) unsigned char lanes[kMaxLanes][64];
 };
 constexpr int kEveryLane = -1;
 [[clang::convergent]] const Exchange& exchange(const void* value, size_t bytes, int source_lane);
@@ -58,7 +59,7 @@ struct Fragments {
 [[clang::convergent]] void multiply_tile(const Fragments&, int depth, float* c);
 
 // Memory with red zones, which kernels may not touch.
-void* allocate(size_t bytes);
+void* allocate(size_t bytes, size_t alignment = 256);
 void release(void*);
 // Where kernels reach this byte of the simulator's memory; null for any other memory.
 void* device_address(const void* pointer);

@@ -1,7 +1,8 @@
 // Runs a grid: one block at a time, one fibre per thread.
 //
-// A wave runs as far as it can before the next one starts, and blocks run last to first, so a
-// missing barrier or a reliance on block order gives wrong values rather than luck.
+// A warp runs as far as it can before the next one starts, warps take turns in a seeded order, and
+// blocks run last to first, so a missing barrier or a reliance on order gives wrong values rather
+// than luck. Asynchronous work ends only when no thread can run without it.
 #undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #include <pthread.h>
 #include <setjmp.h>
@@ -12,53 +13,73 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <utility>
+#include <vector>
+
 #include "runtime.h"
 
 namespace simulator {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = 512 << 10, kGuardBytes = 64 << 10;
-
-enum class State { kNew, kRunnable, kAtExchange, kAtBarrier, kDone };
 
 struct Fibre {
   jmp_buf start, resume;
-  State state;
+  bool is_new, is_chosen;  // chosen to lead a meeting, or to pass an obstacle
   Position position;
-  bool vote;
-  // What the fibre brought to the exchange that it waits at.
-  const void *site, *value;
-  size_t bytes;
-  int source_lane;
+  const void *frame, *stack_end;
+  const Obstacle* obstacle;
+  const Attendance* attendance;
+  Meeting* meeting;
+  const Fibre* leader;  // of the meeting that holds it
+};
+
+// A bit for each lane. A live lane with no other bit is held by its meeting's leader.
+struct Warp {
+  Fibre* lanes;
+  uint64_t live, runnable, attending, blocked;
 };
 
 pthread_mutex_t one_launch = PTHREAD_MUTEX_INITIALIZER;
 Fibre fibres[kMaxThreads];
-int fibres_made;
+Warp warps[kMaxWarps];
+int fibres_made, warp_count, live_threads, order[kMaxWarps];
 [[gnu::tls_model("initial-exec")]] thread_local Fibre* current;
+Warp* current_warp;
 jmp_buf scheduler;
 const Launch* running;
 void* shared;
-Exchange exchanged;
-Votes votes;
+std::vector<BlockState**> block_states;
+int seed;
+uint64_t random_state;
 bool abandoned;
 thread_local int last_error;
 thread_local char last_message[512];
 
-[[noreturn]] void leave(State state) {
-  current->state = state;
-  _longjmp(scheduler, 1);
+#define FOR_EACH_LANE(lane, mask) \
+  for (uint64_t left = (mask), lane; left && (lane = __builtin_ctzll(left), true); left &= left - 1)
+
+uint32_t random_below(uint32_t bound) {
+  random_state = random_state * 6364136223846793005 + 1442695040888963407;
+  return (random_state >> 32) * bound >> 32;
 }
 
-void wait(State state) {
-  if (!_setjmp(current->resume)) leave(state);
+uint64_t own_bit() { return 1ull << current->position.lane; }
+
+// Returns whether the scheduler chose this fibre for something.
+[[gnu::noinline]] bool suspend() {
+  current->frame = __builtin_frame_address(0);
+  current->is_chosen = false;
+  if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+  return current->is_chosen;
 }
 
 void fibre_main() {
-  if (!_setjmp(current->start)) leave(State::kNew);
-  running->thread(running->closure);
-  leave(State::kDone);
+  if (_setjmp(current->start)) {
+    running->thread(running->closure);
+    current_warp->live &= ~own_bit(), --live_threads;
+  }
+  _longjmp(scheduler, 1);
 }
 
 // swapcontext makes a system call per switch, so a context only serves to enter a new stack once.
@@ -69,8 +90,9 @@ void make_fibre(Fibre& fibre) {
   ucontext_t context;
   getcontext(&context);
   // Staggered tops keep the stacks out of each other's cache sets.
-  context.uc_stack = {stack, 0, kStackBytes - (&fibre - fibres) % kLanes * 1088};
+  context.uc_stack = {stack, 0, kStackBytes - (&fibre - fibres) % kMaxLanes * 1088};
   context.uc_link = nullptr;
+  fibre.stack_end = stack + context.uc_stack.ss_size;
   makecontext(&context, fibre_main, 0);
   current = &fibre;
   if (!_setjmp(scheduler)) setcontext(&context);
@@ -79,47 +101,118 @@ void make_fibre(Fibre& fibre) {
 
 void run_fibre(Fibre& fibre) {
   current = &fibre;
-  if (!_setjmp(scheduler)) _longjmp(fibre.state == State::kNew ? fibre.start : fibre.resume, 1);
+  if (!_setjmp(scheduler)) _longjmp(std::exchange(fibre.is_new, false) ? fibre.start : fibre.resume, 1);
   current = nullptr;
 }
 
-// Lanes that diverged wait at different sites. Those that only need each other go first, which
-// lets them catch up with the rest.
-uint64_t next_group(const Fibre* wave, uint64_t waiting) {
-  for (uint64_t left = waiting; left;) {
-    const void* site = wave[__builtin_ctzll(left)].site;
+// The lanes that can meet now. Of lanes that diverged, those that only need each other go first,
+// which lets them catch up with the rest.
+uint64_t next_meeting(const Warp& warp) {
+  for (uint64_t others = warp.attending; others;) {
+    const Attendance& first = *warp.lanes[__builtin_ctzll(others)].attendance;
     uint64_t group = 0, needed = 0;
-    for (uint64_t lanes = left; lanes; lanes &= lanes - 1) {
-      const int lane = __builtin_ctzll(lanes), source = wave[lane].source_lane;
-      if (wave[lane].site != site) continue;
-      group |= 1ull << lane;
-      needed |= source == kEveryLane ? waiting : 1ull << source;
+    FOR_EACH_LANE(lane, others) {
+      const Attendance& own = *warp.lanes[lane].attendance;
+      if (first.site ? own.site != first.site : own.instruction != first.instruction || own.needed != first.needed)
+        continue;
+      group |= 1ull << lane, needed |= own.needed;
     }
-    if (!(needed & waiting & ~group)) return group;
-    left &= ~group;
+    if (!(needed & (first.site ? warp.attending : warp.live) & ~group)) return group;
+    if (first.site && others == group) return warp.attending;
+    others &= ~group;
   }
-  return waiting;
+  return 0;
 }
 
-// Runs a wave until each of its lanes has ended or reached a block barrier.
-void run_wave(Fibre* wave, int lanes) {
-  while (true) {
-    uint64_t waiting = 0;
-    for (int lane = 0; lane < lanes; ++lane) {
-      if (wave[lane].state <= State::kRunnable) run_fibre(wave[lane]);
-      if (abandoned) return;
-      waiting |= uint64_t(wave[lane].state == State::kAtExchange) << lane;
+void run_warp(Warp& warp) {
+  current_warp = &warp;
+  while (!abandoned) {
+    if (warp.runnable) {
+      Fibre& fibre = warp.lanes[__builtin_ctzll(warp.runnable)];
+      warp.runnable &= warp.runnable - 1;
+      run_fibre(fibre);
+      continue;
     }
-    if (!waiting) return;
-    exchanged.active = next_group(wave, waiting);
-    for (int lane = 0; lane < kLanes; ++lane) {
-      memset(exchanged.lanes[lane], 0, sizeof exchanged.lanes[lane]);
-      if (!(exchanged.active >> lane & 1)) continue;
-      memcpy(exchanged.lanes[lane], wave[lane].value, wave[lane].bytes);
-      wave[lane].state = State::kRunnable;
+    const uint64_t group = next_meeting(warp);
+    if (!group) return;
+    Fibre& leader = warp.lanes[__builtin_ctzll(group)];
+    leader.is_chosen = true, leader.meeting->lanes = group;
+    FOR_EACH_LANE(lane, group) {
+      leader.meeting->operands[lane] = warp.lanes[lane].attendance->operands;
+      warp.lanes[lane].leader = &leader;
     }
+    warp.attending &= ~group, warp.runnable = group & -group;
   }
 }
+
+// A warpgroup's warps stay together, so that one role can run far ahead of another.
+void shuffle_order() {
+  const auto shuffle = [](int* items, int count) {
+    for (int i = 1; i < count; ++i) std::swap(items[i], items[random_below(i + 1)]);
+  };
+  int groups[kMaxWarps], count = 0, filled = 0;
+  for (int first = 0; first < warp_count; first += kWarpgroupWarps) groups[count++] = first;
+  shuffle(groups, count);
+  for (int i = 0; i < count; ++i) {
+    const int begin = filled;
+    for (int warp = groups[i]; warp < std::min(groups[i] + kWarpgroupWarps, warp_count); ++warp) order[filled++] = warp;
+    shuffle(order + begin, filled - begin);
+  }
+}
+
+Warp* runnable_warp() {
+  for (int i = 0; i < warp_count; ++i)
+    if (warps[order[i]].runnable) return &warps[order[i]];
+  return nullptr;
+}
+
+// Lets time pass for the first thread that only needs that.
+Warp* unblocked_warp() {
+  if (random_below(32) == 0) shuffle_order();
+  for (int i = 0; i < warp_count; ++i) {
+    Warp& warp = warps[order[i]];
+    FOR_EACH_LANE(lane, warp.blocked) {
+      if (!warp.lanes[lane].obstacle->gives_way()) continue;
+      warp.lanes[lane].is_chosen = true;
+      warp.blocked &= ~(warp.runnable = 1ull << lane);
+      return &warp;
+    }
+  }
+  return nullptr;
+}
+
+void report_deadlock() {
+  std::vector<std::pair<std::string, std::vector<int>>> waits;
+  for (int thread = 0; thread < warp_count * running->lanes; ++thread) {
+    const Warp& warp = warps[thread / running->lanes];
+    const uint64_t bit = 1ull << thread % running->lanes;
+    if (!(warp.live & bit)) continue;
+    const Fibre& fibre = (warp.attending | warp.blocked) & bit ? fibres[thread] : *fibres[thread].leader;
+    const std::string what = warp.attending & bit ? text("the rest of the warp at %s", fibre.attendance->instruction)
+                                                  : fibre.obstacle->describe();
+    const std::string wait = what + " [" + source_lines(fibre.frame, fibre.stack_end) + "]";
+    auto known = waits.begin();
+    while (known != waits.end() && known->first != wait) ++known;
+    (known == waits.end() ? waits.emplace_back(wait, std::vector<int>()) : *known).second.push_back(thread);
+  }
+  const dim3 block = fibres[0].position.block;
+  std::string report = text("deadlock in block (%u, %u, %u):", block.x, block.y, block.z);
+  for (const auto& [wait, threads] : waits) {
+    report += "\n  threads";
+    for (size_t first = 0, last = 0; first < threads.size(); first = ++last) {
+      while (last + 1 < threads.size() && threads[last + 1] == threads[last] + 1) ++last;
+      report += last == first ? text(" %d", threads[first]) : text(" %d-%d", threads[first], threads[last]);
+    }
+    report += " wait for " + wait;
+  }
+  fail(kLaunchFailure, "%s", report.c_str());
+}
+
+struct BlockBarrier final : Obstacle {
+  Votes votes, result;
+  bool gives_way() const override { return votes.total == live_threads; }
+  std::string describe() const override { return text("__syncthreads (%d of %d arrived)", votes.total, live_threads); }
+} block_barrier;
 
 dim3 unflatten(uint64_t index, dim3 size) {
   return dim3(index % size.x, index / size.x % size.y, index / size.x / size.y);
@@ -130,31 +223,37 @@ void run_block(const Launch& launch, dim3 block, int threads) {
   memset(shared, 0xff, launch.dynamic_shared_bytes);
   if (launch.static_shared_begin)
     memset(launch.static_shared_begin, 0xff, launch.static_shared_end - launch.static_shared_begin);
-  for (int i = 0; i < threads; ++i) fibres[i].state = State::kNew, fibres[i].position.block = block;
-  do {
-    for (int first = 0; first < threads && !abandoned; first += kLanes)
-      run_wave(fibres + first, threads - first < kLanes ? threads - first : kLanes);
-    votes = {};
-    for (int i = 0; i < threads; ++i) {
-      if (fibres[i].state != State::kAtBarrier) continue;
-      fibres[i].state = State::kRunnable;
-      votes.yes += fibres[i].vote;
-      ++votes.total;
-    }
-  } while (votes.total && !abandoned);
+  for (int i = 0; i < threads; ++i) fibres[i].is_new = true, fibres[i].position.block = block;
+  for (int i = 0; i < warp_count; ++i) {
+    const uint64_t lanes = ~0ull >> (64 - std::min(threads - i * launch.lanes, launch.lanes));
+    warps[i] = {fibres + i * launch.lanes, lanes, lanes};
+  }
+  live_threads = threads, block_barrier.votes = {};
+  shuffle_order();
+  while (live_threads && !abandoned) {
+    Warp* warp = runnable_warp();
+    if (warp || (warp = unblocked_warp())) run_warp(*warp);
+    else report_deadlock();
+  }
+  for (BlockState** state : block_states) {
+    if (!abandoned) (*state)->check_at_exit();
+    delete std::exchange(*state, nullptr);
+  }
+  block_states.clear();
 }
 
 bool within_limits(const Launch& launch) {
   const dim3 grid = launch.grid, block = launch.block;
   const uint64_t threads = uint64_t(block.x) * block.y * block.z;
+  const bool counts_threads = launch.lanes == kMaxLanes;  // as AMD's limit on a grid does
   if (!threads || threads > kMaxThreads || !grid.x || !grid.y || !grid.z || grid.x >> 31 ||
-      uint64_t(grid.x) * block.x >> 32 || grid.y > 65535 || grid.z > 65535) {
+      (counts_threads && uint64_t(grid.x) * block.x >> 32) || grid.y > 65535 || grid.z > 65535) {
     fail(kInvalidConfiguration, "invalid configuration: grid (%u, %u, %u) of blocks (%u, %u, %u)", grid.x, grid.y,
          grid.z, block.x, block.y, block.z);
     return false;
   }
   if (launch.dynamic_shared_bytes > launch.shared_limit_bytes) {
-    fail(kInvalidValue, "%zu bytes of shared memory; the chip has %zu", launch.dynamic_shared_bytes,
+    fail(kInvalidValue, "%zu bytes of shared memory; the kernel may have %zu", launch.dynamic_shared_bytes,
          launch.shared_limit_bytes);
     return false;
   }
@@ -176,10 +275,12 @@ void launch(const Launch& launch) {
   const int threads = block.x * block.y * block.z;
   pthread_mutex_lock(&one_launch);
   while (fibres_made < threads) make_fibre(fibres[fibres_made++]);
-  for (int i = 0; i < threads; ++i) fibres[i].position = {unflatten(i, block), {}, block, grid, i % kLanes};
+  for (int i = 0; i < threads; ++i) fibres[i].position = {unflatten(i, block), {}, block, grid, i % launch.lanes};
   running = &launch;
+  warp_count = (threads + launch.lanes - 1) / launch.lanes;
+  random_state = seed;
   abandoned = false;
-  shared = allocate(launch.dynamic_shared_bytes);
+  shared = allocate(launch.dynamic_shared_bytes, 1024);
   struct sigaction handler = {};
   handler.sa_sigaction = on_segfault;
   handler.sa_flags = SA_SIGINFO | SA_NODEFER;
@@ -194,55 +295,69 @@ void launch(const Launch& launch) {
 }
 
 void fail(Error error, const char* format, ...) {
-  last_error = error;
-  char what[384];
+  char what[8192];
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(what, sizeof what, format, arguments);
   va_end(arguments);
-  if (!current) return (void)snprintf(last_message, sizeof last_message, "simulator: %s", what);
-  const dim3 block = current->position.block;
-  snprintf(last_message, sizeof last_message, "simulator: %s, in thread %d of block (%u, %u, %u)", what,
-           int(current - fibres), block.x, block.y, block.z);
-  abandoned = true;
-  leave(State::kDone);
+  {
+    std::string message = text("simulator: %s", what);
+    if (current) {
+      const dim3 block = current->position.block;
+      message += text(", in thread %d of block (%u, %u, %u) [%s]", thread_index(), block.x, block.y, block.z,
+                      source_lines(__builtin_frame_address(0), current->stack_end).c_str());
+    }
+    fprintf(stderr, "%s\n", message.c_str());  // in full: an op's error has room for a few lines
+    snprintf(last_message, sizeof last_message, "%s", message.c_str());
+  }
+  last_error = error;
+  if (error == kLaunchFailure) abandoned = true;
+  if (current) _longjmp(scheduler, 1);
 }
 
-int take_error() {
-  const int error = last_error;
-  last_error = kSuccess;
-  return error;
-}
-
+int take_error() { return std::exchange(last_error, kSuccess); }
 const char* error_message() { return last_message; }
 const Position& position() { return current->position; }
 void* dynamic_shared() { return shared; }
+const Launch& running_launch() { return *running; }
+int thread_index() { return current - fibres; }
+void keep_for_block(BlockState** owner) { block_states.push_back(owner); }
+
+bool wait_at(const Obstacle& obstacle) {
+  current->obstacle = &obstacle;
+  current_warp->blocked |= own_bit();
+  return suspend();
+}
+
+void wake(const Obstacle& obstacle) {
+  for (Warp* warp = warps; warp < warps + warp_count; ++warp) {
+    FOR_EACH_LANE(lane, warp->blocked) warp->runnable |= uint64_t(warp->lanes[lane].obstacle == &obstacle) << lane;
+    warp->blocked &= ~warp->runnable;
+  }
+}
+
+void maybe_fall_behind() {
+  static const struct : Obstacle {
+    bool gives_way() const override { return true; }
+    std::string describe() const override { return "its turn"; }
+  } pause;
+  if (random_below(2)) wait_at(pause);
+}
+
+bool attend(const Attendance& attendance, Meeting& meeting) {
+  current->attendance = &attendance, current->meeting = &meeting;
+  current_warp->attending |= own_bit();
+  return suspend();
+}
+
+void adjourn(const Meeting& meeting) { current_warp->runnable |= meeting.lanes & ~own_bit(); }
 
 Votes barrier(bool vote) {
-  current->vote = vote;
-  wait(State::kAtBarrier);
-  return votes;
+  block_barrier.votes.yes += vote, ++block_barrier.votes.total;
+  if (wait_at(block_barrier)) block_barrier.result = std::exchange(block_barrier.votes, {}), wake(block_barrier);
+  return block_barrier.result;
 }
 
-const Exchange& exchange(const void* value, size_t bytes, int source_lane) {
-  current->site = __builtin_return_address(0);
-  current->value = value;
-  current->bytes = bytes;
-  current->source_lane = source_lane;
-  wait(State::kAtExchange);
-  return exchanged;
-}
-
-void multiply_tile(const Fragments& mine, int depth, float* c) {
-  const Exchange& all = exchange(&mine, sizeof mine, kEveryLane);
-  if (~all.active) fail(kLaunchFailure, "a matrix instruction ran without all 64 lanes");
-  const int lane = position().lane;
-  for (int i = 0; i < 4; ++i)
-    for (int group = 0; group < 4; ++group) {
-      const auto* row = (const Fragments*)all.lanes[16 * group + 4 * (lane / 16) + i];
-      const auto* column = (const Fragments*)all.lanes[16 * group + lane % 16];
-      for (int k = 0; k < depth; ++k) c[i] += row->a[k] * column->b[k];
-    }
-}
+extern "C" [[gnu::visibility("default")]] int simulator_exchange_seed(int next) { return std::exchange(seed, next); }
 
 }  // namespace simulator

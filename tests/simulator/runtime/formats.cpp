@@ -1,4 +1,4 @@
-// The chips' 8-bit floats, from the definition of each format and by search: slow, and unlike the
+// The chips' narrow floats. Those of 8 bits come from the definition of each format and by search: slow, and unlike the
 // bit tricks of the kernels under test.
 #include <math.h>
 
@@ -40,6 +40,30 @@ uint32_t encode(Float8 format, float value) {
   const uint32_t code = size > halfway || (size == halfway && below % 2) ? above : below;
   // One past the largest code is NaN or infinity in every format; fnuz has no negative zero.
   return code | (signbit(value) && (code || !format.fnuz) ? 0x80 : 0);
+}
+
+const float* values_of(Half type) {
+  static const auto* const tables = [] {
+    auto* const values = new float[2][1 << 16];
+    for (uint32_t bits = 0; bits < 1 << 16; ++bits) {
+      values[int(Half::f16)][bits] = __builtin_bit_cast(_Float16, uint16_t(bits));
+      values[int(Half::bf16)][bits] = __builtin_bit_cast(float, bits << 16);
+    }
+    return values;
+  }();
+  return tables[int(type)];
+}
+
+float widen(Half type, uint16_t bits) { return values_of(type)[bits]; }
+
+uint16_t narrow(Half type, double value) {
+  if (isnan(value)) return 0x7fff;
+  // Rounding to an odd float first keeps the second rounding right.
+  const float near = value;
+  uint32_t bits = __builtin_bit_cast(uint32_t, near);
+  if (near != value) bits = (bits - (fabs(near) > fabs(value))) | 1;
+  const float odd = __builtin_bit_cast(float, bits);
+  return type == Half::f16 ? __builtin_bit_cast(uint16_t, _Float16(odd)) : __builtin_bit_cast(uint16_t, __bf16(odd));
 }
 
 }  // namespace simulator

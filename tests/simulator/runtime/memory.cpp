@@ -15,7 +15,7 @@
 namespace simulator {
 namespace {
 
-constexpr size_t kAlignment = 256, kMinRedZoneBytes = 4096, kMaxRedZoneBytes = 16 << 20;
+constexpr size_t kMaxAlignment = 1024, kMinRedZoneBytes = 4096, kMaxRedZoneBytes = 16 << 20;
 constexpr size_t kMaxPoisonedBytes = 16 << 20;  // larger pools may be meant to stay untouched
 
 struct Allocation {
@@ -28,7 +28,8 @@ struct Allocation {
 auto& allocations = *new std::map<uintptr_t, Allocation>;
 auto& allocations_mutex = *new std::recursive_mutex;
 [[gnu::tls_model("initial-exec")]] thread_local bool checking;
-Allocation last_hit;
+Allocation last_hits[4];  // a loop seldom goes between more
+unsigned misses;
 bool registering;
 
 void check_slowly(uintptr_t address, size_t bytes, const char* kind) {
@@ -38,7 +39,8 @@ void check_slowly(uintptr_t address, size_t bytes, const char* kind) {
   if (address < near.begin - near.red_zone_bytes) return;  // not the simulator's memory
   if (near.device_begin)
     return fail(kLaunchFailure, "%s at the host's address %p of registered memory", kind, (void*)address);
-  if (address >= near.begin && address + bytes <= near.end) return (void)(last_hit = near);
+  if (address >= near.begin && address + bytes <= near.end)
+    return (void)(last_hits[misses++ % std::size(last_hits)] = near);
   fail(kLaunchFailure, "out-of-bounds %s of %zu bytes at offset %td of an allocation of %zu bytes", kind, bytes,
        ptrdiff_t(address - near.begin), size_t(near.end - near.begin));
 }
@@ -48,11 +50,13 @@ inline void check(uintptr_t address, size_t bytes, size_t alignment, const char*
   if (on_this_stack || !checking || !bytes) return;
   if (address & (alignment - 1))
     fail(kLaunchFailure, "misaligned %s: %p is no multiple of %zu", kind, (void*)address, alignment);
-  if (address < last_hit.begin || address + bytes > last_hit.end) check_slowly(address, bytes, kind);
+  for (const Allocation& hit : last_hits)
+    if (address >= hit.begin && address + bytes <= hit.end) return;
+  check_slowly(address, bytes, kind);
 }
 
 size_t red_zone_for(size_t bytes) {
-  return std::clamp(bytes, kMinRedZoneBytes, kMaxRedZoneBytes) / kAlignment * kAlignment;
+  return std::clamp(bytes, kMinRedZoneBytes, kMaxRedZoneBytes) / kMaxAlignment * kMaxAlignment;
 }
 
 void* record(void* base, size_t bytes, void* device_begin = nullptr) {
@@ -78,7 +82,7 @@ void* allocate_registered(size_t bytes) {
 
 struct RedZoneAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = !bytes ? nullptr : (registering ? allocate_registered : simulator::allocate)(bytes);
+    void* data = !bytes ? nullptr : registering ? allocate_registered(bytes) : simulator::allocate(bytes);
     if (bytes && !data) throw std::bad_alloc();
     return {data, data, release, c10::Device(c10::DeviceType::CPU)};
   }
@@ -88,9 +92,9 @@ struct RedZoneAllocator final : c10::Allocator {
 
 }  // namespace
 
-void* allocate(size_t bytes) {
+void* allocate(size_t bytes, size_t alignment) {
   void* base;
-  if (posix_memalign(&base, kAlignment, bytes + 2 * red_zone_for(bytes))) return nullptr;
+  if (posix_memalign(&base, alignment, bytes + 2 * red_zone_for(bytes))) return nullptr;
   return record(base, bytes);
 }
 
@@ -115,9 +119,13 @@ void* device_address(const void* pointer) {
   return (void*)(near.device_begin ? near.device_begin + (address - near.begin) : address);
 }
 
+void check_access(const void* at, size_t bytes, size_t alignment, const char* kind) {
+  check(uintptr_t(at), bytes, alignment, kind);
+}
+
 void begin_checking() {
   allocations_mutex.lock();
-  last_hit = {};
+  std::ranges::fill(last_hits, Allocation{});
   checking = true;
 }
 
@@ -144,7 +152,10 @@ void simulator_register_tensors(bool on) { registering = on; }
 void* simulator_device_address(void* pointer) { return device_address(pointer); }
 
 void simulator_load(void* at, size_t bytes, size_t alignment) { check(uintptr_t(at), bytes, alignment, "load"); }
-void simulator_store(void* at, size_t bytes, size_t alignment) { check(uintptr_t(at), bytes, alignment, "store"); }
+void simulator_store(void* at, size_t bytes, size_t alignment) {
+  check(uintptr_t(at), bytes, alignment, "store");
+  if (checking) note_store(at, bytes);
+}
 
 #define UNDEFINED(handler, what)                                \
   void __ubsan_handle_##handler(const SourceLocation* at) {     \

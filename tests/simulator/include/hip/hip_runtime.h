@@ -1,27 +1,9 @@
 // A stand-in for HIP's header, which runs kernels on the host with 64 lanes to a wave.
-// It includes no C++ library header, since hundreds of tests wait for it to compile.
 #pragma once
-#include "../simulator.h"
 #include "amdgcn_builtins.h"
 #include "device_functions.h"
 
-#define __host__
-#define __device__
-#define __global__
-#define __constant__
-#define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
-
-// Blocks run one at a time, so they can share statics. The section lets each start from junk.
-#define __shared__ static __attribute__((section("simulated_shared")))
-extern "C" [[gnu::weak, gnu::visibility("hidden")]] char __start_simulated_shared[], __stop_simulated_shared[];
 #define HIP_DYNAMIC_SHARED(type, name) type* name = (type*)::simulator::dynamic_shared();
-
-#define threadIdx (::simulator::position().thread)
-#define blockIdx (::simulator::position().block)
-#define blockDim (::simulator::position().block_size)
-#define gridDim (::simulator::position().grid_size)
 constexpr int warpSize = simulator::kLanes;
 
 namespace simulator {
@@ -32,19 +14,16 @@ constexpr int kSharedBytes = 64 << 10, kComputeUnits = 304;
 #endif
 
 template <class... Parameters, class... Arguments>
-void launch_kernel(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
-                   const Arguments&... arguments) {
+void launch_hip(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+                const Arguments&... arguments) {
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "kernel arguments take at most 4 KB");
-  auto thread = [&] { kernel(arguments...); };
-  launch({grid, block, shared_bytes, kSharedBytes, __start_simulated_shared, __stop_simulated_shared,
-          [](const void* closure) { (*(decltype(&thread))closure)(); }, &thread});
+  launch_kernel(kLanes, kSharedBytes, kernel, grid, block, shared_bytes, arguments...);
 }
 }  // namespace simulator
 
 #define HIP_KERNEL_NAME(...) __VA_ARGS__
 #define hipLaunchKernelGGL(kernel, grid, block, shared_bytes, stream, ...) \
-  ((void)(hipStream_t)(stream),                                            \
-   ::simulator::launch_kernel(kernel, grid, block, shared_bytes __VA_OPT__(, ) __VA_ARGS__))
+  ((void)(hipStream_t)(stream), ::simulator::launch_hip(kernel, grid, block, shared_bytes __VA_OPT__(, ) __VA_ARGS__))
 
 // The host API. Work is done by the time a call returns, so streams mean nothing.
 enum hipError_t : int {
