@@ -161,10 +161,8 @@ def _operand(text):
 
 
 def _instruction(opcode, operands):
-    for pattern, code in INSTRUCTIONS.items():
-        if found := re.fullmatch(pattern, opcode.replace(_CACHE_HINT, "")):
-            break
-    else:
+    matches = (re.fullmatch(pattern, opcode.replace(_CACHE_HINT, "")) for pattern in INSTRUCTIONS)
+    if not (found := next(filter(None, matches), None)):
         raise NotImplementedError(f"the simulator has no instruction {opcode}: see {__file__}")
 
     def fill(name):
@@ -173,4 +171,5 @@ def _instruction(opcode, operands):
         index = int(name["index"])
         return ", ".join(operands[index:]) if name["onwards"] else operands[index]
 
+    code = INSTRUCTIONS[found.re.pattern]
     return re.sub(r"\$(?:(?P<index>\d)(?P<onwards>\*)?|(?P<group>[A-Za-z]+))", fill, code)

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import jitkv
+from tests.attention.batches import check
+from tests.attention.test_models import ON_A_GPU
 from tests.conftest import Backend
 from tests.oracle import assert_matches_reference, marked
 from tests.simulator import missing, registered_empty, simulating
+from tests.simulator.test_sm90 import check_two_products
 
 pytestmark = pytest.mark.skipif(missing() is not None, reason=str(missing()))
 
@@ -22,12 +25,12 @@ def write_rows_that_span_a_wave():
     assert_matches_reference(Backend("gfx942"), "write_quantized", *arguments)
 
 
-def planting(right, wrong):
+def planting(right, wrong, arch="gfx942"):
     def edit(source):
         assert right in source, "the code to plant the fault in has changed"
         return source.replace(right, wrong)
 
-    return simulating("gfx942", edit=edit)
+    return simulating(arch, edit=edit)
 
 
 def test_the_source_as_it_is_passes():
@@ -60,3 +63,70 @@ def test_an_out_of_bounds_store_is_caught():
         pytest.raises(RuntimeError, match="out-of-bounds store"),
     ):
         write_rows_that_span_a_wave()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def first_words(value):
+    return value[:40]
+
+
+@pytest.mark.parametrize(
+    ("model", "right", "wrong", "message"),
+    [
+        ("llama", "wait_group<kLookahead>", "wait_group<kLookahead + 1>", "wrong rows"),
+        slow("mla, 100 heads", "<sizeof(bytes), 1024>", "<1024, 1024>", "wrong rows"),
+        slow("mla, 100 heads", "cp_async_wait_group<0>(), ", "", "no thread has waited for"),
+        slow("mla, 100 heads", "fence_proxy_async(), ", "", "no fence.proxy.async"),
+        slow("mla, 100 heads", "if (step) sync(kKeysRead + (step - 1) % 2);", "", "changed|twice"),
+        slow(
+            "mla, 100 heads",
+            "arrive(kProbabilitiesIn);",
+            "",
+            r"threads 128-255 wait for barrier 2 \(128 of 256 arrived\) \[sm90_mla.h:\d+",
+        ),
+    ],
+    ids=first_words,
+)
+def test_a_fault_in_sm90s_decode_is_caught(model, right, wrong, message):
+    with (
+        planting(right, wrong, "sm_90"),
+        pytest.raises((AssertionError, RuntimeError), match=message),
+    ):
+        check(Backend("sm_90"), *ON_A_GPU[model].call([1500, 40]))
+
+
+WAIT, RELEASE = "wgmma_wait_group<0>(output);", "if (lane == 0) mbarrier_arrive(&shared.empty[stage]);"
+FULL = "mbarrier_wait(&shared.full[stage], turn / kStages & 1);"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("make_smem_desc<8192, 1024>", "make_smem_desc<1024, 1024>", "wrong products"),
+        (f"{WAIT}\n      {RELEASE}", RELEASE + WAIT, "wgmma's B changed while .* in flight"),
+        (
+            "empty[i], 8)",
+            "empty[i], 9)",
+            r"threads 0 wait for the mbarrier .*lacks 1 of 9 arrivals.* \[probes.cu:\d+",
+        ),
+        slow("wgmma_wait_group<0>(scores)", "wgmma_wait_group<1>(scores)", "wrong products"),
+        slow(WAIT, "output[1][3] *= 2;" + WAIT, "an accumulator was written while"),
+        slow(FULL, "", "B holds warp 0's copy that no thread has waited for"),
+        slow("full, 2 * sizeof(Tile))", "full, sizeof(Tile))", "16384 unexpected bytes in flight"),
+        slow("full, 2 * sizeof(Tile))", "full, 3 * sizeof(Tile))", "deadlock"),
+        slow("cp_async_mbarrier_arrive_noinc(&", "mbarrier_arrive(&", "A holds .* copy"),
+        slow("setmaxnreg_inc<232>", "setmaxnreg_inc<240>", "wait for registers in setmaxnreg"),
+        slow("  __syncthreads();\n  if (threadIdx.x <", "if (threadIdx.x <", "is not initialised"),
+        slow("context, p.keys, keys,", "context, p.keys, keys + 32768,", "out-of-bounds TMA load"),
+    ],
+    ids=first_words,
+)
+def test_a_fault_in_a_pipeline_is_caught(right, wrong, message):
+    with (
+        planting(right, wrong, "sm_90"),
+        pytest.raises((AssertionError, RuntimeError), match=message),
+    ):
+        check_two_products(Backend("sm_90"))

@@ -6,7 +6,7 @@
 namespace simulator {
 namespace {
 
-int block_threads() { return position().block_size.x * position().block_size.y * position().block_size.z; }
+int block_threads() { return running_launch().block.x * running_launch().block.y * running_launch().block.z; }
 
 struct NamedBarrier final : Obstacle {
   uint32_t number, threads, arrived = 0, passing_warps = 0;

@@ -10,6 +10,8 @@
 namespace simulator {
 namespace {
 
+void poison(char* target, size_t bytes) { memset(target, 0xff, bytes), note_copy_issued(target, bytes); }
+
 // One thread's cp.async copies.
 struct Queue {
   struct Copy {
@@ -93,7 +95,7 @@ void cp_async(uint32_t target, const void* source, uint32_t bytes, uint32_t sour
   Queue::Copy copy{shared_at(target, bytes, bytes, "cp.async"), bytes, {}};
   check_access(source, source_bytes, bytes, "cp.async");
   if (source_bytes) memcpy(copy.bytes, source, source_bytes);
-  memset(copy.target, 0xff, bytes);
+  poison(copy.target, bytes);
   own_queue().copies.push_back(copy);
 }
 
@@ -109,7 +111,7 @@ void cp_async_wait_group(size_t pending) {
 void cp_async_mbarrier_arrive_noinc(uint32_t address) {
   Mbarrier& barrier = Mbarrier::at(address);
   barrier.landings.push_back([&barrier, &queue = own_queue(), end = own_queue().issued()] {
-    queue.land(end, [](const void* at, size_t bytes) { note_async_store(shared_address(at), bytes); });
+    queue.land(end, note_copy_landed);
     barrier.arrive(1);
   });
 }
@@ -134,12 +136,12 @@ void tma_load(uint32_t target, const TensorMap* map, int rank, const int32_t* co
   Mbarrier& barrier = Mbarrier::at(barrier_address);
   std::vector<char> box = read_box(*map, corner);
   char* const bytes = shared_at(target, box.size(), 128, "TMA load");
-  memset(bytes, 0xff, box.size());
-  note_async_store(target, box.size());
+  poison(bytes, box.size());
   barrier.bytes_in_flight += box.size();
   barrier.landings.push_back([=, &barrier, box = std::move(box), swizzles = bool(map->swizzle_bytes)] {
     for (uint32_t i = 0; i < box.size(); i += 16)
       memcpy(bytes + (swizzles ? swizzled(target + i) - target : i), &box[i], 16);
+    note_copy_landed(bytes, box.size());
     barrier.bytes_in_flight -= box.size();
     barrier.expect(-int(box.size()));
   });

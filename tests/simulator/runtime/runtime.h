@@ -25,11 +25,12 @@ std::string source_lines(const void* frame, const void* stack_end);
 char* shared_at(uint32_t address, size_t bytes, size_t alignment, const char* instruction);
 // The 128-byte swizzle, which acts on the bits of a shared address.
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
-// Ordinary stores are hidden from wgmma until a fence.proxy.async. What a copy engine wrote is not.
+// wgmma may read an ordinary store only after a fence.proxy.async, and a copy once it has landed.
 void note_store(const void* at, size_t bytes);
-void note_async_store(uint32_t address, size_t bytes);
-// The warp whose store to these 16 bytes this thread's warpgroup may not see yet, or -1.
-int unfenced_writer(uint32_t address);
+void note_copy_issued(const void* at, size_t bytes);
+void note_copy_landed(const void* at, size_t bytes);
+// Fails unless this thread's warpgroup may read these 16 bytes as the operand A or B.
+void check_wgmma_may_read(uint32_t address, char operand);
 
 // fibres.cpp
 const Launch& running_launch();

@@ -1,4 +1,4 @@
-// SM90's multiprocessors: their count, shared addresses, and the fence between stores and wgmma.
+// SM90's multiprocessors: their count, shared addresses, and which bytes wgmma may read.
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -10,7 +10,7 @@ namespace simulator {
 namespace {
 
 // The chip keeps the first kilobyte. Here the dynamic memory follows, and then the static.
-constexpr uint32_t kDynamicBase = 1024, kVectorBytes = 16, kWindowBytes = 1 << 18;
+constexpr uint32_t kDynamicBase = 1024, kVectorBytes = 16, kMostBytes = 1 << 18;
 int processor_count = 6;
 
 uint32_t static_base() {
@@ -22,12 +22,26 @@ bool is_static(const void* pointer) {
   return pointer >= running_launch().static_shared_begin && pointer < running_launch().static_shared_end;
 }
 
-struct Stores : BlockState {
+// The last write to each 16 bytes of dynamic shared memory.
+struct Writes : BlockState {
+  static constexpr uint32_t kLanded = 0, kInFlight = ~0u;
   struct {
     uint32_t time, warp;
-  } last[kWindowBytes / kVectorBytes] = {};
+  } last[kMostBytes / kVectorBytes] = {};
   uint32_t fence_times[kMaxWarps] = {}, now = 1;
 };
+
+bool is_dynamic(const void* pointer) {
+  return size_t((char*)pointer - (char*)dynamic_shared()) < running_launch().dynamic_shared_bytes;
+}
+
+void note_write(const void* at, size_t bytes, uint32_t time) {
+  if (!is_dynamic(at)) return;
+  Writes& writes = block_state<Writes>();
+  const size_t offset = (char*)at - (char*)dynamic_shared();
+  for (size_t i = offset / kVectorBytes; i * kVectorBytes < offset + bytes; ++i)
+    writes.last[i] = {time, uint32_t(warp_index())};
+}
 
 }  // namespace
 
@@ -62,31 +76,29 @@ char* shared_at(uint32_t address, size_t bytes, size_t alignment, const char* in
 }
 
 void note_store(const void* at, size_t bytes) {
-  const Launch& launch = running_launch();
-  const size_t offset = (char*)at - (char*)dynamic_shared();
-  if (offset >= launch.dynamic_shared_bytes || launch.lanes != kWarpLanes) return;
-  Stores& stores = block_state<Stores>();
-  for (size_t i = (kDynamicBase + offset) / kVectorBytes; i * kVectorBytes < kDynamicBase + offset + bytes; ++i)
-    stores.last[i] = {stores.now, uint32_t(warp_index())};
+  if (is_dynamic(at) && running_launch().lanes == kWarpLanes) note_write(at, bytes, block_state<Writes>().now);
 }
 
-void note_async_store(uint32_t address, size_t bytes) {
-  Stores& stores = block_state<Stores>();
-  for (size_t i = 0; i < bytes; i += kVectorBytes) stores.last[(address + i) % kWindowBytes / kVectorBytes] = {};
-}
+void note_copy_issued(const void* at, size_t bytes) { note_write(at, bytes, Writes::kInFlight); }
+void note_copy_landed(const void* at, size_t bytes) { note_write(at, bytes, Writes::kLanded); }
 
 void fence_proxy_async() {
-  Stores& stores = block_state<Stores>();
-  stores.fence_times[warp_index()] = stores.now++;
+  Writes& writes = block_state<Writes>();
+  writes.fence_times[warp_index()] = writes.now++;
 }
 
-// The fence may stand on either side of the barrier between the writer and the reader.
-int unfenced_writer(uint32_t address) {
-  const Stores& stores = block_state<Stores>();
-  const auto [time, writer] = stores.last[address % kWindowBytes / kVectorBytes];
-  if (stores.fence_times[writer] >= time) return -1;
-  const uint32_t* const readers = stores.fence_times + warp_index() / kWarpgroupWarps * kWarpgroupWarps;
-  return *std::max_element(readers, readers + kWarpgroupWarps) >= time ? -1 : writer;
+void check_wgmma_may_read(uint32_t address, char operand) {
+  const uint32_t offset = address - kDynamicBase;
+  if (offset >= running_launch().dynamic_shared_bytes) return;
+  const Writes& writes = block_state<Writes>();
+  const auto [time, writer] = writes.last[offset / kVectorBytes];
+  if (writes.fence_times[writer] >= time) return;
+  // The fence may stand on either side of the barrier between the writer and the reader.
+  const uint32_t* const readers = writes.fence_times + warp_index() / kWarpgroupWarps * kWarpgroupWarps;
+  if (*std::max_element(readers, readers + kWarpgroupWarps) >= time) return;
+  const char* const what =
+      time == Writes::kInFlight ? "copy that no thread has waited for" : "store with no fence.proxy.async after it";
+  fail(kLaunchFailure, "wgmma's %c holds warp %u's %s, at offset %u of shared memory", operand, writer, what, offset);
 }
 
 }  // namespace simulator

@@ -55,8 +55,7 @@ struct Operand {
   void read(uint64_t descriptor, bool is_transposed, int first_row, int rows, char name) {
     for_each_vector(descriptor, is_transposed, first_row, rows, [&](uint32_t address, int row, int k) {
       const auto* const vector = (uint16_t*)shared_at(address, 16, 16, "wgmma operand");
-      if (const int writer = unfenced_writer(address); writer >= 0)
-        fail(kLaunchFailure, "wgmma's %c holds a store of warp %d with no fence.proxy.async after it", name, writer);
+      check_wgmma_may_read(address, name);
       if (!is_transposed) memcpy(&elements[row][k], vector, 16);
       else
         for (int i = 0; i < 8; ++i) elements[row + i][k] = vector[i];
