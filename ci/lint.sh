@@ -5,7 +5,7 @@ install_jitkv ci
 ruff check
 ruff format --check
 mypy
-git ls-files -z 'jitkv/*.h' 'jitkv/*.cpp' 'tests/*.h' 'tests/*.cpp' |
+git ls-files -z 'jitkv/*.h' 'jitkv/*.cpp' 'tests/*.h' 'tests/*.cpp' 'tests/*.cu' |
   xargs -0 clang-format --dry-run --Werror
 [[ -x $TOOLCHAINS/lint/bin/actionlint ]] || conda_install "$TOOLCHAINS/lint" actionlint shellcheck
 export PATH=$TOOLCHAINS/lint/bin:$PATH

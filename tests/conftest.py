@@ -20,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# --simulate does not stand in for the GPU of a test with this mark.
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

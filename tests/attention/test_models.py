@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests import simulator
 from tests.attention.batches import DS_MLA, E4M3, E5M2, FNUZ, FP16, FP32, Model, check
 
 LENGTHS = [5, 0, 203, 16, 1, 49]
@@ -68,6 +69,27 @@ def check_model(backend, name, model, lengths):
 @pytest.mark.parametrize("name", EVERYWHERE)
 def test_model(backend, name):
     check_model(backend, name, EVERYWHERE[name], LENGTHS)
+
+
+MAIN_SHAPES = ("llama", "e4m3 by token", "mla, 100 heads")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in MAIN_SHAPES else pytest.param(name, marks=pytest.mark.slow)
+        for name in EVERYWHERE | ON_A_GPU
+    ],
+)
+def test_model_on_the_simulated_sm_90(sm_90, name):
+    check_model(sm_90, name, (EVERYWHERE | ON_A_GPU)[name], [5, 0, 603, 16, 1, 100])
+
+
+@pytest.mark.parametrize("processors", [1, 2, 70])
+@pytest.mark.parametrize("name", ["llama", "mla, 100 heads"])
+def test_model_on_a_chip_of_another_size(sm_90, name, processors):
+    with simulator.chip(processors, seed=processors):
+        check(sm_90, *ON_A_GPU[name].call([5, 0, 603, 100]))
 
 
 @pytest.mark.parametrize("name", [*EVERYWHERE, *ON_A_GPU])

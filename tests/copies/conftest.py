@@ -22,7 +22,9 @@ class Memory:
         if place == "device":
             return tensor.to(self.backend.device, copy=True)
         if place == "pinned":
-            empty = simulator.registered_empty if self.backend.is_simulated else jitkv.pinned_empty
+            empty = torch.empty if self.backend.is_simulated else jitkv.pinned_empty
+            if self.backend.name in simulator.AMD_ARCHS:
+                empty = simulator.registered_empty
             copy = empty(tensor.shape, dtype=tensor.dtype)
         else:
             memory = torch.from_numpy(numpy.empty(tensor.nbytes + 8, numpy.uint8))

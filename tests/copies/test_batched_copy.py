@@ -96,8 +96,8 @@ def test_one_list_may_mix_pinned_pools_and_the_device(memory, count, sizes_place
 @pytest.fixture
 def registered(memory):
     """A source in host memory that has another address on the device, and a target."""
-    if not memory.backend.is_simulated:
-        pytest.skip("only the simulator is known to move registered memory")
+    if memory.backend.name not in simulator.AMD_ARCHS:
+        pytest.skip("only a simulated AMD chip is known to move registered memory")
     source = torch.arange(64, dtype=torch.uint8)
     return memory.put(source, "pinned"), torch.zeros_like(source)
 

@@ -29,6 +29,11 @@ struct Products {
   int items, steps;
 };
 
+JITKV_DEVICE void fence_before_products(auto& accumulators) {
+  pin_registers(accumulators);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
 JITKV_DEVICE void produce(const Products& p, Storage& shared) {
   setmaxnreg_dec<40>();
   for (uint32_t round = 0, turn = 0;; ++round) {
@@ -66,7 +71,7 @@ JITKV_DEVICE void consume(const Products& p, Storage& shared) {
     for (int step = 0; step < p.steps; ++step, ++turn) {
       const int stage = turn % kStages;
       mbarrier_wait(&shared.full[stage], turn / kStages & 1);
-      wgmma_fence(scores);
+      fence_before_products(scores);
       JITKV_UNROLL
       for (int k = 0; k < kDims / 16; ++k) {
         const uint32_t offset = k / 4 * 8192 + k % 4 * 32;
@@ -79,7 +84,7 @@ JITKV_DEVICE void consume(const Products& p, Storage& shared) {
       JITKV_UNROLL
       for (int i = 0; i < kStepKeys / 4; i += 4)
         weights[i / 4] = {pair(0, i), pair(1, i), pair(0, i + 2), pair(1, i + 2)};
-      wgmma_fence(output);
+      fence_before_products(output);
       JITKV_UNROLL
       for (int k = 0; k < kStepKeys / 16; ++k)
         wgmma_transposed_b<kFormat>(output, weights[k], shared.values[stage].descriptor(k * 16 * 128));

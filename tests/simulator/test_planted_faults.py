@@ -98,7 +98,10 @@ def test_a_fault_in_sm90s_decode_is_caught(model, right, wrong, message):
         check(Backend("sm_90"), *ON_A_GPU[model].call([1500, 40]))
 
 
-WAIT, RELEASE = "wgmma_wait_group<0>(output);", "if (lane == 0) mbarrier_arrive(&shared.empty[stage]);"
+WAIT, RELEASE = (
+    "wgmma_wait_group<0>(output);",
+    "if (lane == 0) mbarrier_arrive(&shared.empty[stage]);",
+)
 FULL = "mbarrier_wait(&shared.full[stage], turn / kStages & 1);"
 
 

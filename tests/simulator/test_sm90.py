@@ -9,6 +9,7 @@ import torch
 
 from jitkv.build import render, store, target
 from tests import simulator
+from tests.attention.batches import Model, check
 from tests.simulator import ptx
 
 
@@ -90,6 +91,16 @@ def test_packed_arithmetic_and_bit_instructions(chip, dtype):
     a, b, _ = operands.view(torch.int8).view(3, -1, 4)
     expected = torch.stack([b[:, 1], a[:, 0], b[:, 3], a[:, 3] >> 7], 1)
     assert torch.equal(prmt.view(torch.int8), expected.flatten())
+
+
+@pytest.mark.slow
+def test_a_chips_size_decides_how_a_request_is_split(sm_90):
+    """Splits add up in another order, so only their bits tell them apart."""
+    call, results = Model(dtype=torch.float32).call([500]), []
+    for processors in (1, 9, 1):
+        with simulator.chip(processors):
+            results.append(check(sm_90, *call)[0])
+    assert torch.equal(results[0], results[2]) and not torch.equal(results[0], results[1])
 
 
 def test_an_unknown_instruction_is_refused_by_name():

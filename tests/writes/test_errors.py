@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import jitkv
+from tests.conftest import needs_gpu
 from tests.oracle import assert_same_storages, marked, moved, randn
 
 FP8 = torch.float8_e4m3fn
@@ -140,6 +141,7 @@ def test_a_drop_in_mode_that_does_not_fit_the_cache(dtype, mode):
         torch.ops.jitkv.reshape_and_cache_flash(key, key, *caches, torch.arange(5), mode)
 
 
+@needs_gpu
 def test_mixed_devices(gpu):
     arguments = moved(good("write"), gpu.device) | {"slots": torch.arange(5)}
     with pytest.raises(ValueError, match="slots: expected key's device cuda:0, got cpu"):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jitkv
+from tests.conftest import needs_gpu
 from tests.oracle import assert_matches_reference, marked, moved, randn
 from tests.writes.layouts import CONTRACT_LAYOUTS, layouts, make_caches, mixed_slots, strided
 
@@ -151,6 +152,7 @@ def test_more_tokens_than_a_grid_axis(addressing_backend, count):
     assert_matches_reference(addressing_backend, "write", key, value, *caches, slots)
 
 
+@needs_gpu
 def test_more_threads_than_one_launch(gpu):
     count, width = 2**23 + 5, 257  # an odd width gives each element a thread
     key = torch.randint(0, 255, (count, width), dtype=torch.uint8, device=gpu.device)
