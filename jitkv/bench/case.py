@@ -30,6 +30,7 @@ class Case:
     methods: tuple[Method, ...] = (BACK_TO_BACK, SPACED)
     tokens: int = 0  # Produced by one call, for tokens/s.
     exact: Callable[[Any], Tensor] | None = None  # From one layer's inputs, what calls return.
+    flops: int = 0  # Of one call, for TFLOPS.
 
     @property
     def name(self) -> str:

@@ -32,6 +32,7 @@ class Row:
     microseconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     deviations: dict[str, float] = field(default_factory=dict)  # |result - exact| / |exact|
+    flops: int = 0
 
     def fastest_peer_us(self) -> float | None:
         times = self.microseconds.items()
@@ -90,6 +91,10 @@ class Table:
             times = (row.microseconds.get(name) for name in self._contenders)
             rates = [f"{row.tokens * 1e6 / us:.1f}" if us else "" for us in times]
             lines.append(self._line("  tokens/s", "", rates))
+        if row.flops:
+            times = (row.microseconds.get(name) for name in self._contenders)
+            rates = [f"{row.flops / us / 1e6:.0f}" if us else "" for us in times]
+            lines.append(self._line("  TFLOPS", "", rates))
         if row.deviations:
             found = (row.deviations.get(name) for name in self._contenders)
             lines.append(

@@ -73,6 +73,7 @@ def measure(suite: str, case: Case, device: torch.device) -> Iterator[Row]:
                     deviations[name] = float((calls[0]().double() - exact).norm() / exact.norm())
     for method in case.methods:
         row = Row(suite, case.group, case.size, method.name, case.nbytes, case.ceiling, case.tokens)
+        row.flops = case.flops
         row.errors.update(errors)
         row.deviations, deviations = deviations, {}  # stated once
         for name, calls in ready.items():

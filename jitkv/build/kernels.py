@@ -14,6 +14,7 @@ HEADERS = {
         "cuda": "attention/decode/sm80_mma.h",
         "hip": "attention/decode/gfx9_mfma.h",
     },
+    "prefill": {"cuda": "attention/prefill/sm90_wgmma.h"},
     "decode_wide": {"cuda": "attention/decode/sm90_mla.h"},
     "decode_plain": {"all": "attention/decode/simt.h"},
 }

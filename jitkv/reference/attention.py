@@ -17,6 +17,7 @@ from .twins import twin_of
 def visibility(
     length: int,
     queries: int,
+    device: torch.device,
     window: int | None = None,
     sink_tokens: int = 0,
     causal: bool = True,
@@ -24,10 +25,10 @@ def visibility(
     tree: Tensor | None = None,
 ) -> Tensor:
     """bool [queries, length]: which keys each of a request's last tokens sees."""
-    position, old = torch.arange(length), length - queries
+    position, old = torch.arange(length, device=device), length - queries
     visible = (position <= position[old:, None]) | (not causal)
     if tree is not None and queries <= 64:
-        visible[:, old:] = (tree.cpu()[:, None] >> torch.arange(queries)) & 1
+        visible[:, old:] = (tree[:, None] >> position[:queries]) & 1
         position[old:] = old + visible[:, old:].sum(1).clamp(min=1) - 1
     if window is not None:
         visible &= (position[old:, None] - position < window) | (position < sink_tokens)
@@ -63,7 +64,7 @@ def _attend(
         if start >= end:
             continue
         key_position = torch.arange(length, device=query.device)
-        visible = visibility(length, end - start, tree=drafts, **mask).to(query.device)
+        visible = visibility(length, end - start, query.device, tree=drafts, **mask)
         used = visible.any(0)
         key, value = read(request, key_position[used])
 

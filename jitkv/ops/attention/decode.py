@@ -148,4 +148,5 @@ def plan_decode(
     key = Cached(keys, resolve_scale(call, cache.key_scale, keys, cache.layer))
     value = Cached(values, resolve_scale(call, cache.value_scale, values, cache.layer))
     no_rope = Cached(keys.narrow(0, 0), Scale())
-    launch_attention(call, Problem(batch, key, no_rope, value, mask, softmax))
+    is_any_mix = call.op.startswith("attend")
+    launch_attention(call, Problem(batch, key, no_rope, value, mask, softmax, is_any_mix))

@@ -10,8 +10,9 @@ import torch
 from ...build.target import Target
 from ...formats import LARGEST, LATENT_DIM, ROPE_DIM, dtype_name
 from ..planning import Call
-from . import configs
+from . import configs, prefill_configs
 from .problem import Feature, Problem
+from .requests import MAX_COUNT
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,12 @@ class Kernel:
     name: str  # in build/kernels.py
     # Why it cannot run a problem that it has the features for, or None.
     refusal: Callable[[Problem, Target], str | None] = lambda problem, target: None
-    configure: Callable[[Problem, Target], configs.Config] | None = None
+    configure: (
+        Callable[[Problem, Target], configs.Config | prefill_configs.PrefillConfig] | None
+    ) = None
     features: frozenset[Feature] = frozenset(Feature)
+    out_vector: int = 4  # the most dims of the result that it stores at once
+    compiles_mask_in: bool = True  # if it is the usual one
     vector: int = 1  # the most dims of a query that it loads at once
     scales_whole_blocks: bool = False  # whether it takes a block's scale for a token's
 
@@ -29,7 +34,8 @@ class Kernel:
         return f"it does not take {lacking[0]}" if lacking else self.refusal(problem, target)
 
 
-def _tensor_cores_refusal(problem: Problem, target: Target) -> str | None:
+def _operands_refusal(problem: Problem) -> str | None:
+    """What every kernel on tensor cores needs of the query and the cache."""
     dtype = problem.batch.query.dtype
     if dtype == torch.float32:
         return "the query is float32"
@@ -40,27 +46,64 @@ def _tensor_cores_refusal(problem: Problem, target: Target) -> str | None:
             return "the cache's head dimension is not contiguous"
         if cache.alignment(along=cache.dim) & 15:
             return "the cache's rows do not start at multiples of 16 bytes"
-    if configs.dim_warps(problem) is None:
-        return f"it has no tiles for K of {problem.key_dim} and V of {problem.value.head_dim} dims"
     return None
 
 
+def _query_refusal(problem: Problem) -> str | None:
+    query = problem.batch.query
+    token_stride, head_stride, dim_stride = query.strides
+    head_stride = 0 if query.shape[1] == 1 else head_stride
+    if dim_stride != query.itemsize or (query.address | token_stride | head_stride) & 15:
+        return "the query's rows are not contiguous and aligned to 16 bytes"
+    return None
+
+
+def _no_tiles(problem: Problem) -> str:
+    return f"it has no tiles for K of {problem.key_dim} and V of {problem.value.head_dim} dims"
+
+
+def _decode_refusal(problem: Problem, target: Target) -> str | None:
+    return _operands_refusal(problem) or (
+        None if configs.dim_warps(problem) else _no_tiles(problem)
+    )
+
+
+def _prefill_refusal(problem: Problem, target: Target) -> str | None:
+    batch, caches = problem.batch, [part.cache for part in problem.parts]
+    if target.arch != "sm_90" or problem.is_latent:
+        return "it is for separate K and V on SM90"
+    if batch.query_starts is None or not problem.expects_prefills:
+        return "the requests have few queries"
+    if len({cache.dtype.itemsize for cache in caches}) > 1:
+        return "only one of K and V is quantised"
+    if any(cache.head_dim > 256 or cache.head_dim * cache.dtype.itemsize % 16 for cache in caches):
+        return _no_tiles(problem)
+    if batch.query.shape[0] * batch.query.shape[1] > MAX_COUNT:
+        return f"the query has over {MAX_COUNT} rows"
+    return _operands_refusal(problem) or _query_refusal(problem)
+
+
 def _wide_refusal(problem: Problem, target: Target) -> str | None:
-    query, dims = problem.batch.query, (problem.key.head_dim, problem.rope.head_dim)
+    dims = problem.key.head_dim, problem.rope.head_dim
     if target.arch != "sm_90" or not problem.is_latent or dims != (LATENT_DIM, ROPE_DIM):
         return f"it is for MLA rows of {LATENT_DIM} + {ROPE_DIM} on SM90"
     if problem.group_heads * (2 if problem.batch.query_starts else 1) <= 32:
         return "the heads would fill too few of its rows"
-    token_stride, head_stride, dim_stride = query.strides
-    if dim_stride != query.itemsize or (query.address | token_stride | head_stride) & 15:
-        return "the query's rows are not contiguous and aligned to 16 bytes"
-    return _tensor_cores_refusal(problem, target)
+    return _operands_refusal(problem) or _query_refusal(problem)
 
 
-CPU = Kernel("decode")
+CPU = Kernel("decode", compiles_mask_in=False)
 TUNED = (
+    Kernel(
+        "prefill",
+        _prefill_refusal,
+        prefill_configs.sm90,
+        vector=8,
+        out_vector=8,
+        compiles_mask_in=False,
+    ),
     Kernel("decode_wide", _wide_refusal, configs.wide, frozenset(), vector=8),
-    Kernel("decode", _tensor_cores_refusal, configs.mma, vector=8, scales_whole_blocks=True),
+    Kernel("decode", _decode_refusal, configs.mma, vector=8, scales_whole_blocks=True),
 )
 PLAIN = Kernel("decode_plain", configure=configs.plain)
 

@@ -80,13 +80,13 @@ def launch_attention(call: Call, problem: Problem) -> None:
         "is_ragged": constant(problem.batch.query_starts is not None),
         "is_latent": constant(problem.is_latent),
         "query": rows_params(call, query, kernel.vector),
-        "out": rows_params(call, out, min(kernel.vector, 4)),
+        "out": rows_params(call, out, min(kernel.vector, kernel.out_vector)),
         "lse": _lse_params(call, lse),
         "key": cached_params(problem.key),
         "rope": cached_params(problem.rope),
         "value": cached_params(problem.value),
         **_softmax_params(call, problem),
-        **mask_params(call, problem.mask, call.target.is_gpu and problem.mask.is_usual),
+        **mask_params(call, problem.mask, kernel.compiles_mask_in and problem.mask.is_usual),
     }
     if kernel.configure:
         params["config"] = kernel.configure(problem, call.target).params(call)

@@ -9,6 +9,9 @@ from ..arguments.scales import Scale, ScaleKind
 from ..arguments.views import TableArguments
 from ..planning import Operand
 
+# For each request and KV head, on average: up to here the decode kernels are the faster.
+_MOST_DECODE_ROWS = 32
+
 
 class Feature(enum.Enum):
     """What a kernel must do besides causal attention."""
@@ -77,6 +80,12 @@ class Problem:
     value: Cached
     mask: Mask
     softmax: Softmax
+    is_any_mix: bool = False  # whether few tokens for each request may still hide a prefill
+
+    @property
+    def expects_prefills(self) -> bool:
+        rows, requests = self.batch.query.shape[0] * self.group_heads, self.batch.seq_lens.shape[0]
+        return self.is_any_mix or rows > requests * _MOST_DECODE_ROWS
 
     @property
     def is_latent(self) -> bool:

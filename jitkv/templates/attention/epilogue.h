@@ -74,7 +74,7 @@ JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad qu
   const auto address = [&](int i) { return start + i * p.out.dim_stride; };
   const Floats<4> values = quad.floats();
   if constexpr (kHeadDim % 4 == 0) {
-    to_pack<Out::format>(values).template store<Out::access>(address);
+    to_pack<Out::format>(values).template store<lesser<int>(Out::access, 4)>(address);
   } else {
     JITKV_UNROLL
     for (int i = 0; i < 4; ++i) {

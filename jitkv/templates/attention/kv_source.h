@@ -7,20 +7,22 @@ namespace jitkv {
 
 constexpr int kTileKeys = 16;
 
-// The tiles of kKeys keys that hold those of a range, in order.
-template <uint32_t kKeys>
+// The tiles that hold the keys of a range, in order. A main loop that takes kStepTiles at a time finds
+// consecutive keys in each step.
+template <uint32_t kStepTiles = 1>
 struct TileList {
   KeyRange keys;
   int sink_tiles, skipped, count;
 
   JITKV_DEVICE explicit TileList(KeyRange range) : keys(range) {
-    const uint32_t first = uint32_t(range.begin) / kKeys;
-    sink_tiles = lesser(ceil_div<uint32_t>(range.sink_end, kKeys), first);
+    const uint32_t first = uint32_t(range.begin) / kTileKeys;
+    sink_tiles = lesser(ceil_div<uint32_t>(range.sink_end, kStepTiles * kTileKeys) * kStepTiles, first);
     skipped = first - sink_tiles;
-    count = ceil_div<uint32_t>(range.end, kKeys) - skipped;
+    count = ceil_div<uint32_t>(range.end, kTileKeys) - skipped;
   }
 
-  JITKV_DEVICE int first_key(int tile) const { return uint32_t(tile < sink_tiles ? tile : tile + skipped) * kKeys; }
+  JITKV_DEVICE int steps() const { return ceil_div<uint32_t>(count, kStepTiles); }
+  JITKV_DEVICE int first_key(int tile) const { return uint32_t(tile < sink_tiles ? tile : tile + skipped) * kTileKeys; }
 };
 
 // Some queries of a request against the tiles [from, to) of their list.
@@ -31,9 +33,37 @@ struct KvSplit {
   bool is_whole;  // or else the combine kernel joins it with the queries' other splits
 };
 
+// One lane's look-up of a page, asked for ahead of its use.
+template <class P>
+class PageLookup {
+ public:
+  JITKV_DEVICE PageLookup(const P& p, int request) : p_(p), row_(p.table.address + request * p.table.row_stride) {}
+
+  // The two halves stay apart until they are used: joining them would wait for the load.
+  JITKV_DEVICE void request(uint32_t key, bool is_wanted) {
+    if ((is_wanted_ = is_wanted)) {
+      char* const entry = row_ + key / uint32_t(P::page_size) * p_.table.column_stride;
+      low_ = at<uint32_t>(entry), high_ = at<int32_t>(entry + p_.table.bytes - 4);
+    }
+  }
+
+  // -1 if none was wanted, or if the entry is bad.
+  JITKV_DEVICE int page(FaultSink errors) const {
+    const int64_t entry = p_.table.bytes == 8 ? int64_t(high_) << 32 | low_ : high_;
+    return is_wanted_ ? checked_page(p_, entry, [&](Fault fault, int64_t value) { report(errors, fault, value); }) : -1;
+  }
+
+ private:
+  const P& p_;
+  char* row_;
+  uint32_t low_ = 0;
+  int32_t high_ = 0;
+  bool is_wanted_;
+};
+
 // Follows the page table. Each lane looks up one entry, a batch ahead of its use, so the main loop
 // never waits for the table. The source gives every kStride-th tile of a split.
-template <class P, uint32_t kStride>
+template <class P, uint32_t kStride, uint32_t kStepTiles = 1>
 class PagedKvSource {
  public:
   static constexpr uint32_t kPageSize = P::page_size;
@@ -58,8 +88,8 @@ class PagedKvSource {
   };
 
   JITKV_DEVICE PagedKvSource(const P& p, uint32_t lane, FaultSink errors, const KvSplit& split, uint32_t first_tile)
-      : p_(p), errors_(errors), lane_(lane), list_(Mask<P>{p, split.all_queries}.keys_for(split.queries)),
-        table_row_(p.table.address + split.request * p.table.row_stride), from_(split.from + first_tile) {
+      : errors_(errors), lane_(lane), list_(Mask<P>{p, split.all_queries}.keys_for(split.queries)),
+        lookup_(p, split.request), from_(split.from + first_tile) {
     count_ = ceil_div<uint32_t>(greater(lesser(split.to, list_.count) - from_, 0), kStride);
     request_entry(0);
   }
@@ -70,9 +100,7 @@ class PagedKvSource {
   // Steps must come in order from 0.
   JITKV_DEVICE Tile tile(uint32_t step) {
     if (step % kBatchTiles == 0) {
-      const auto note = [&](Fault fault, int64_t value) { report(errors_, fault, value); };
-      const int64_t entry = p_.table.bytes == 8 ? int64_t(high_) << 32 | low_ : high_;
-      page_ = is_wanted_ ? checked_page(p_, entry, note) : -1;
+      page_ = lookup_.page(errors_);
       request_entry(step + kBatchTiles);
     }
     const uint32_t first = first_key(step), first_lane = step % kBatchTiles * kTileRuns;
@@ -82,26 +110,18 @@ class PagedKvSource {
   }
 
  private:
-  // The two halves stay apart until they are used: joining them would wait for the load.
   JITKV_DEVICE void request_entry(int first_step) {
     const int step = first_step + lane_ / kTileRuns;
     const uint32_t key = first_key(step) + lane_ % kTileRuns * kRunKeys;
-    is_wanted_ = (step < count_) & list_.keys.meets(key, kRunKeys);
-    if (is_wanted_) {
-      char* const entry = table_row_ + key / kPageSize * p_.table.column_stride;
-      low_ = at<uint32_t>(entry), high_ = at<int32_t>(entry + p_.table.bytes - 4);
-    }
+    lookup_.request(key, (step < count_) & list_.keys.meets(key, kRunKeys));
   }
 
-  const P& p_;
   FaultSink errors_;
   uint32_t lane_;
-  TileList<kTileKeys> list_;
-  char* table_row_;
+  TileList<kStepTiles> list_;
+  PageLookup<P> lookup_;
   int from_, count_;
-  uint32_t page_ = 0, low_ = 0;
-  int32_t high_ = 0;
-  bool is_wanted_;
+  uint32_t page_ = 0;
 };
 
 }  // namespace jitkv

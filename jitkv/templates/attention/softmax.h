@@ -14,16 +14,13 @@ struct ScoreLayout {
   using Scores = float[kRows][kKeys];
 };
 
-template <class P, int kRows, int kKeys>
-JITKV_DEVICE void to_logits(const P& p, float key_scale, float (&scores)[kRows][kKeys]) {
+template <int kKeys>
+JITKV_DEVICE void to_logits(const auto& p, float key_scale, float (&scores)[kKeys]) {
   const auto convert = [&] {
     JITKV_UNROLL
-    for (int j = 0; j < kRows; ++j) {
-      JITKV_UNROLL
-      for (int i = 0; i < kKeys; ++i) scores[j][i] = to_logit(p, scores[j][i] * key_scale);
-    }
+    for (float& score : scores) score = to_logit(p, score * key_scale);
   };
-  // One branch for the tile in place of one for each score.
+  // One branch for all in place of one for each score.
   if (p.softcap > 0) convert();
   else convert();
 }
@@ -35,6 +32,15 @@ JITKV_DEVICE void apply_mask(float (&scores)[kKeys], auto is_visible) {
   for (int i = 0; i < kKeys; ++i) {
     if (!is_visible(i)) scores[i] = -bits_float(kInfinityBits);
   }
+}
+
+// In two chains, which halves the wait.
+template <int kKeys>
+JITKV_DEVICE float max_of(auto value) {
+  float even = value(0), odd = value(kKeys > 1);
+  JITKV_UNROLL
+  for (int i = 2; i < kKeys; ++i) (i % 2 ? odd : even) = fmaxf(i % 2 ? odd : even, value(i));
+  return kKeys > 1 ? fmaxf(even, odd) : even;
 }
 
 // P is 2^(logit - row_max + kLift). A lift keeps a small P clear of fp16's subnormals.
@@ -54,26 +60,24 @@ struct OnlineSoftmax {
     for (int j = 0; j < kRows; ++j) row_max[j] = kLowestScore;
   }
 
-  // logit(j, i) gives the tile's logits. If the maxima move, calls rescale(j, factor) for each row.
-  JITKV_DEVICE void update_max(auto logit, auto rescale) {
+  // peak(j) is the largest of a row's logits in this lane. If the maxima move, calls rescale(j, factor)
+  // for each row and returns true.
+  JITKV_DEVICE bool update_max(auto peak, auto rescale) {
     float peaks[kRows];
     bool is_outgrown = false;
     JITKV_UNROLL
-    for (int j = 0; j < kRows; ++j) {
-      peaks[j] = row_max[j];
-      JITKV_UNROLL
-      for (int i = 0; i < kKeys; ++i) peaks[j] = fmaxf(peaks[j], logit(j, i));
-      is_outgrown |= peaks[j] > row_max[j] + kSlack;
-    }
-    if (!ballot(is_outgrown)) return;
+    for (int j = 0; j < kRows; ++j)
+      peaks[j] = fmaxf(row_max[j], peak(j)), is_outgrown |= peaks[j] - row_max[j] > kSlack;
+    if (!ballot(is_outgrown)) return false;
     JITKV_UNROLL
     for (int j = 0; j < kRows; ++j) {
-      const float peak = max_over_lanes<Layout::kKeyLanes, Layout::kKeyLaneStride>(peaks[j]);
-      const float factor = fast_exp2(row_max[j] - peak);
-      row_max[j] = peak;
+      const float max = max_over_lanes<Layout::kKeyLanes, Layout::kKeyLaneStride>(peaks[j]);
+      const float factor = fast_exp2(row_max[j] - max);
+      row_max[j] = max;
       row_sum[j] *= factor;
       rescale(j, factor);
     }
+    return true;
   }
 
   JITKV_DEVICE float probability(int j, float logit) const { return fast_exp2(logit - row_max[j] + kLift); }
@@ -84,6 +88,58 @@ struct OnlineSoftmax {
       JITKV_UNROLL
       for (int i = 0; i < kKeys; ++i) row_sum[j] += probabilities[j][i];
     }
+  }
+
+  // All of a step, for main loops that spend their time here: scores become P in format F, most often by
+  // one multiply-add each. mask() hides keys. Returns whether O must be multiplied by `factors`.
+  template <Format F>
+  JITKV_DEVICE bool exponentiate(const auto& p, const float (&key_scales)[kRows], Scores& scores,
+                                 float (&factors)[kRows], auto mask) {
+    constexpr float kHeadroom = F == Format::kFloat16 ? 7.f : 0.f;  // a lift, as part of `row_max`
+    float scales[kRows], peaks[kRows];
+    bool is_plain = !(p.softcap > 0), is_huge = false;
+    JITKV_UNROLL
+    for (int j = 0; j < kRows; ++j) {
+      scales[j] = key_scales[j] * (p.softmax_scale * kLog2E);
+      is_plain &= scales[j] > 0x1p-100f && scales[j] < 0x1p100f;
+    }
+    if (!is_plain) {
+      JITKV_UNROLL
+      for (int j = 0; j < kRows; ++j) to_logits(p, key_scales[j], scores[j]), scales[j] = 1.f;
+    }
+    mask();
+    JITKV_UNROLL
+    for (int j = 0; j < kRows; ++j) {
+      peaks[j] = max_of<kKeys>([&](int i) { return scores[j][i]; });
+      is_huge |= fabsf(peaks[j] * scales[j]) > 0x1p16f && peaks[j] > kLowestScore;
+    }
+    // A multiply-add keeps what the rounding of a huge maximum lost, which could overflow.
+    if (ballot(is_huge)) {
+      JITKV_UNROLL
+      for (int j = 0; j < kRows; ++j) {
+        JITKV_UNROLL
+        for (float& score : scores[j]) score *= scales[j];
+        peaks[j] *= scales[j], scales[j] = 1.f;
+      }
+    }
+    const bool has_moved = update_max([&](int j) { return fmaf(peaks[j], scales[j], -kHeadroom); },
+                                      [&](int j, float factor) { factors[j] = factor; });
+    JITKV_UNROLL
+    for (int j = 0; j < kRows; ++j) {
+      JITKV_UNROLL
+      for (float& score : scores[j]) score = fast_exp2(fmaf(score, scales[j], -row_max[j]));
+    }
+    add_to_sums(scores);
+    return has_moved;
+  }
+
+  // Ends a row whose keys all lie in this warp. Returns what normalises its O.
+  JITKV_DEVICE float finish(int j, float sink, Denominator& result) {
+    reduce_sum(j);
+    const float max = fmaxf(row_max[j], sink), rescale = fast_exp2(row_max[j] - max);
+    const float sum = row_sum[j] * rescale + fast_exp2(sink - max + kLift);
+    result = denominator(max, sum);
+    return sum == 0 ? 0 : rescale * fast_reciprocal(sum);
   }
 
   // After the last tile: gives each lane the whole of its row's sum.

@@ -27,6 +27,7 @@ struct Pack {
   // Reads in accesses of kAccess elements; address_of(i) is the address of element i.
   template <int kAccess, class AddressOf>
   static JITKV_DEVICE Pack load(AddressOf address_of) {
+    static_assert(N % kAccess == 0, "a pack is whole accesses");
     constexpr int kAccessWords = kAccess * kBits / 32;
     Pack pack;
     JITKV_UNROLL
@@ -44,6 +45,7 @@ struct Pack {
 
   template <int kAccess, class AddressOf>
   JITKV_DEVICE void store(AddressOf address_of) const {
+    static_assert(N % kAccess == 0, "a pack is whole accesses");
     constexpr int kAccessWords = kAccess * kBits / 32;
     JITKV_UNROLL
     for (int i = 0; i < N; i += kAccess) {

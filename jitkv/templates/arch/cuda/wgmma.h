@@ -44,12 +44,14 @@ JITKV_DEVICE void pin_registers(float (&d)[2][kCount]) {
   for (int i = 0; i < 2 * kCount; ++i) asm volatile("" : "+f"(d[i / 2 % 2][i / 4 * 2 + i % 2])::"memory");
 }
 
-// Before the first product into `d`.
 template <int kCount>
-JITKV_DEVICE void wgmma_fence(float (&d)[2][kCount]) {
-  pin_registers(d);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+JITKV_DEVICE void pin_registers(uint4 (&a)[kCount]) {
+  JITKV_UNROLL
+  for (uint4& words : a) asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)::"memory");
 }
+
+// Between other uses of registers and the first product that has them as an operand.
+JITKV_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 JITKV_DEVICE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

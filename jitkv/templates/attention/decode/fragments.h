@@ -3,6 +3,7 @@
 // lanes.
 #pragma once
 #include "attention/decode/warps.h"
+#include "attention/query.h"
 
 namespace jitkv {
 
@@ -49,28 +50,13 @@ struct QueryFragment {
     });
   }
 
-  // Makes the words operands, and returns what their products must be multiplied by. A bf16 row
-  // becomes fp16 after a shift of its largest value to 2^14: exact down to 2^-31 of that value.
+  // Makes the words operands, and returns what their products must be multiplied by.
   template <int kQuarterStride>
   JITKV_DEVICE float prepare() {
-    if constexpr (!kIsShifted) {
-      return 1.f;
-    } else {
-      static_assert(Query::format == Format::kBfloat16, "only a bf16 query changes its format");
-      float largest = 0x1p-100f;
-      JITKV_UNROLL
-      for (int w = 0; w < kWords; ++w) largest = fmaxf(largest, fmaxf(fabsf(low(w)), fabsf(high(w))));
-      const uint32_t exponent = float_bits(max_over_lanes<4, kQuarterStride>(largest)) >> 23;
-      const float shift = bits_float((254 + 14 - exponent) << 23);
-      JITKV_UNROLL
-      for (int w = 0; w < kWords; ++w) words[w] = Hardware<kMmaFormat<F>>::encode(low(w) * shift, high(w) * shift);
-      return bits_float((exponent - 14) << 23);
-    }
+    static_assert(!kIsShifted || Query::format == Format::kBfloat16, "only a bf16 query changes its format");
+    if constexpr (kIsShifted) return shift_to_fp16<kQuarterStride>(words);
+    else return 1.f;
   }
-
- private:
-  JITKV_DEVICE float low(int w) const { return bits_float(words[w] << 16); }
-  JITKV_DEVICE float high(int w) const { return bits_float(words[w] & 0xffff0000u); }
 };
 
 }  // namespace jitkv

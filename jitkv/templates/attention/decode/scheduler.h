@@ -51,7 +51,7 @@ class SplitKvScheduler {
     JITKV_DEVICE Extent(const P& p, const SplitSchedule& schedule, QueryTile request) {
       const Mask<P> mask{p, request};
       q_tiles = P::is_ragged ? ceil_div<uint32_t>(request.count, T::kTileQueries) : 1;
-      uint32_t tiles = greater(TileList<kTileKeys>(mask.keys_for(request)).count, 1);
+      uint32_t tiles = greater(TileList<>(mask.keys_for(request)).count, 1);
       if (q_tiles > 1)  // they share one bound
         tiles = lesser(tiles, mask.most_keys(T::kTileQueries) / kTileKeys + 4);
       units = ((tiles - 1) >> schedule.granularity_bits) + 1;

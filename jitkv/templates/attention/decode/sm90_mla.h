@@ -98,7 +98,7 @@ class Sm90MlaBlock {
   static JITKV_DEVICE void multiply_values(const Coord& me, const SwizzledBlock* keys,
                                            const Probabilities& probabilities, Output& output, auto meanwhile) {
     const SwizzledBlock* const values = keys + me.dim_part * (T::kValueDims / 64);
-    wgmma_fence(output);
+    pin_registers(output), wgmma_fence();
     JITKV_UNROLL
     for (int k = 0; k < kStepTiles; ++k)
       wgmma_transposed_b<kFormat>(output, probabilities[k], values->descriptor(k * kTileKeys * 128));
@@ -111,7 +111,7 @@ class Sm90MlaBlock {
   JITKV_DEVICE void find_probabilities(const P& p, const Coord& me, const KvSplit& split, int step, Softmax& softmax,
                                        SharedStorage& shared, Probabilities& probabilities, float (&factors)[2]) const {
     typename Layout::Scores scores;
-    wgmma_fence(scores);
+    pin_registers(scores), wgmma_fence();
     JITKV_UNROLL
     for (int k = 0; k < 4 * Loader::kRowBlocks; ++k) {
       const uint32_t offset = k / 4 * sizeof(SwizzledBlock) + k % 4 * 32;
@@ -136,7 +136,8 @@ class Sm90MlaBlock {
     }
 
     factors[0] = factors[1] = 1.f;
-    softmax.update_max([&](int j, int i) { return scores[j][i]; }, [&](int j, float factor) { factors[j] = factor; });
+    softmax.update_max([&](int j) { return max_of<Layout::kKeys>([&](int i) { return scores[j][i]; }); },
+                       [&](int j, float factor) { factors[j] = factor; });
     uint32_t pairs[2][Layout::kKeys / 2];
     JITKV_UNROLL
     for (int i = 0; i < Layout::kKeys; ++i) {
@@ -198,11 +199,9 @@ class Sm90MlaBlock {
     if (me.dim_part == 0) {
       JITKV_UNROLL
       for (int j = 0; j < 2; ++j) {
-        softmax.reduce_sum(j);
         const int own = row(me, j);
-        const float sum = softmax.row_sum[j];
-        const Denominator denominator = Softmax::denominator(softmax.row_max[j], sum);
-        factors[j] = sum == 0 ? 0 : fast_reciprocal(sum) * scale_;
+        Denominator denominator;
+        factors[j] = softmax.finish(j, -bits_float(kInfinityBits), denominator) * scale_;
         if (me.lane % 4 || !me.heads.has(own, split.queries)) continue;
         if (split.is_whole) store_lse(p, split.queries.first_row + T::query_of(own), me.heads.head(own), denominator);
         else partial.denominators[own] = denominator;

@@ -68,7 +68,7 @@ class WarpBlock {
       Scores scores;
       loop.multiply_keys(scores);
       if (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
-      to_logits(p, key_scale_, scores);
+      to_logits(p, key_scale_, reinterpret_cast<float (&)[kLaneRows * kLaneKeys]>(scores));
       mask_scores(p, split, loop, source.first_key(step), present, scores);
       // O += softmax(S) @ V
       add_values(loop, scores, softmax, output);
@@ -130,11 +130,14 @@ class WarpBlock {
       scales[i] = kHasValueScales ? loop.value_scale(i) : 1.f;
       exponents[i] = lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), 80);
     }
-    softmax.update_max([&](int j, int i) { return kHasValueScales ? logits[j][i] + exponents[i] : logits[j][i]; },
-                       [&](int j, float factor) {
-                         JITKV_UNROLL
-                         for (int k = 0; k < kLaneDims; ++k) output[j][k] *= factor;
-                       });
+    softmax.update_max(
+        [&](int j) {
+          return max_of<kLaneKeys>([&](int i) { return kHasValueScales ? logits[j][i] + exponents[i] : logits[j][i]; });
+        },
+        [&](int j, float factor) {
+          JITKV_UNROLL
+          for (int k = 0; k < kLaneDims; ++k) output[j][k] *= factor;
+        });
     Scores probabilities;
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {

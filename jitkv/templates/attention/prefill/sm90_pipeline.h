@@ -1,0 +1,95 @@
+// The shared memory of the SM90 prefill kernel, and the barriers that pass it between the producer
+// warps and the consumers.
+#pragma once
+#include "arch/cuda/mbarrier.h"
+#include "arch/cuda/wgmma.h"
+#include "attention/prefill/scheduler.h"
+
+namespace jitkv {
+
+// kRows rows of 16-bit values as wgmma reads them. The atoms of 8 rows lie side by side, so that any
+// 16 rows are one piece of memory that one TMA box can fill.
+template <int kRows, int kDims>
+struct alignas(1024) SmemTile {
+  static constexpr int kAtoms = ceil_div(kDims, 64), kVectors = 8 * kAtoms, kGroupBytes = kAtoms * 1024;
+  char bytes[kRows / 8 * kGroupBytes];
+
+  JITKV_DEVICE char* vector(uint32_t row, uint32_t index) {
+    return bytes + row / 8 * kGroupBytes + index / 8 * 1024 + row % 8 * 128 + (index % 8 ^ row % 8) * 16;
+  }
+  // For Q and K: the dims from 16 k on, of the rows from `first_row` on.
+  JITKV_DEVICE uint64_t dims_from(int k, uint32_t first_row = 0) const {
+    return make_smem_desc<16, kGroupBytes>(bytes + first_row / 8 * kGroupBytes, k / 4 * 1024 + k % 4 * 32);
+  }
+  // For V: all dims of the rows from 16 k on.
+  JITKV_DEVICE uint64_t rows_from(int k) const { return make_smem_desc<1024, kGroupBytes>(bytes, 2 * k * kGroupBytes); }
+};
+
+// The barriers of a ring of kStages buffers.
+template <int kStages>
+struct Pipeline {
+  uint64_t full[kStages], empty[kStages];
+
+  // Where one of its users has got to.
+  struct Position {
+    uint32_t stage = 0, phase = 0;
+
+    JITKV_DEVICE void advance() {
+      if (++stage == kStages) stage = 0, phase ^= 1;
+    }
+  };
+
+  JITKV_DEVICE void init(uint32_t producers, uint32_t consumers) {
+    for (int stage = 0; stage < kStages; ++stage)
+      mbarrier_init(full + stage, producers), mbarrier_init(empty + stage, consumers);
+  }
+  JITKV_DEVICE void acquire(Position at) { mbarrier_wait(empty + at.stage, at.phase ^ 1); }
+  JITKV_DEVICE void wait(Position at) { mbarrier_wait(full + at.stage, at.phase); }
+
+  // For a whole warp, whose lanes have all finished with the stage.
+  JITKV_DEVICE void release(Position& at) {
+    if (threadIdx.x % kWarpSize == 0) mbarrier_arrive(empty + at.stage);
+    at.advance();
+  }
+};
+
+template <class P>
+struct Sm90PrefillTraits : PrefillTraits<P> {
+  using T = PrefillTraits<P>;
+  using Config = typename T::Config;
+  static_assert(T::kRows % 64 == 0, "a warpgroup has 64 rows");
+  static constexpr int kConsumers = T::kRows / 64, kThreads = (1 + kConsumers) * kWarpgroupThreads;
+  static constexpr int kStages = Config::stages;
+
+  static constexpr bool kIsQuantized = CodecOf<typename T::Key>::kIsQuantized;
+  static_assert(kIsQuantized == CodecOf<typename T::Value>::kIsQuantized, "K and V are both quantised, or neither");
+  // 8-bit codes become fp16 in one instruction. Multiplied by a token's scale, they need the query's range.
+  static constexpr Format kFormat =
+      kIsQuantized && !T::Key::has_token_scales && !T::Value::has_token_scales ? Format::kFloat16 : T::Query::format;
+
+  using QueryRows = SmemTile<T::kRows, T::kKeyDims>;
+  using KeyTile = SmemTile<T::kStepKeys, T::kKeyDims>;
+  using ValueTile = SmemTile<T::kStepKeys, T::kValueDims>;
+
+  // What the producers of K tell the consumers about a step. Its ring outlasts the stages of K.
+  struct alignas(8) StepInfo {
+    int first_key;
+    uint16_t needs_mask[2];  // from each of the two warps
+    uint16_t present[ceil_div(T::kStepTiles, 2) * 2];
+  };
+  static constexpr uint32_t kStepInfos = 8;
+
+  struct SharedStorage {
+    QueryRows query;
+    KeyTile keys[kStages];
+    ValueTile values[kStages];
+    alignas(16) char codes[4][greater<int>(Config::staging_bytes, 16)];  // for each producer warp
+    Pipeline<kStages> key_pipeline, value_pipeline;
+    Pipeline<1> query_pipeline;
+    Pipeline<2> item_pipeline;
+    WorkItem items[2];
+    StepInfo steps[kStepInfos];
+  };
+};
+
+}  // namespace jitkv

@@ -1,0 +1,56 @@
+// Prefill on SM90: a persistent, warp-specialised kernel. One warpgroup produces tiles of Q, K and V
+// in shared memory, and the others consume them with wgmma.
+#pragma once
+#include "attention/prefill/kernel.h"
+#include "attention/prefill/sm90_consumer.h"
+#include "attention/prefill/sm90_producer.h"
+
+namespace jitkv {
+
+template <class T>
+JITKV_PERSISTENT_KERNEL(T::kThreads)
+void prefill_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink errors, PrefillWorkspace<T> workspace,
+                       JITKV_GRID_CONSTANT TensorMaps maps) {
+  using Producer = Sm90Producer<T>;
+  // The block starts with this many registers for each thread, and shares them out anew.
+  constexpr int kRegisters = 65536 / T::kThreads / 8 * 8, kProducerRegisters = T::Config::producer_registers;
+  constexpr int kConsumerRegisters = (kRegisters + (kRegisters - kProducerRegisters) / T::kConsumers) / 8 * 8;
+  constexpr uint32_t kConsumerWarps = 4 * T::kConsumers;
+  auto& shared = shared_storage<typename T::SharedStorage>();
+  const uint32_t warp = shuffle(uint32_t(threadIdx.x / kWarpSize), 0);
+  if (threadIdx.x == 0) {
+    shared.key_pipeline.init(Producer::KeyLoader::kArrivals, kConsumerWarps);
+    shared.value_pipeline.init(Producer::ValueLoader::kArrivals, kConsumerWarps);
+    shared.query_pipeline.init(Producer::kQueryThreads, kConsumerWarps);
+    shared.item_pipeline.init(1, 4 + kConsumerWarps);
+    if (T::Config::uses_tma) fence_proxy_async(), prefetch_tensormap(maps.keys), prefetch_tensormap(maps.values);
+  }
+  __syncthreads();
+  wait_for_previous_kernel(workspace.queue, p);
+  release_next_kernel();
+  if (warp < 4) {
+    setmaxnreg_dec<kProducerRegisters>();
+    Producer::run(p, errors, workspace, maps, shared, warp);
+  } else {
+    setmaxnreg_inc<kConsumerRegisters>();
+    Sm90Consumer<T>(p, shared, warp - 4).run(workspace);
+  }
+}
+
+template <class P>
+Status run_prefill(const P& p, Context& context) {
+  using T = Sm90PrefillTraits<P>;
+  using Shared = typename T::SharedStorage;
+  const auto kernel = prefill_attention<T>;
+  return launch_prefill<T, Shared>(p, context, kernel, [&](const PrefillWorkspace<T>& workspace) {
+    TensorMaps maps{};
+    if constexpr (T::Config::uses_tma) {
+      JITKV_TRY(Sm90Producer<T>::KeyLoader::make_map(context, p, p.key, maps.keys));
+      JITKV_TRY(Sm90Producer<T>::ValueLoader::make_map(context, p, p.value, maps.values));
+    }
+    return launch_persistent<Shared>(context, kernel, workspace.blocks, T::kThreads, p, fault_sink(context), workspace,
+                                     maps);
+  });
+}
+
+}  // namespace jitkv
