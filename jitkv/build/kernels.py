@@ -10,7 +10,7 @@ HEADERS = {
     "copy_pages": {"all": "copy/copy_pages.{}.h"},
     "batched_copy": {"all": "copy/batched_copy.{}.h"},
     "decode": {
-        "cpu": "attention/cpu.h",
+        "cpu": "attention/cpu/kernel.h",
         "cuda": "attention/decode/sm80_mma.h",
         "hip": "attention/decode/gfx9_mfma.h",
     },

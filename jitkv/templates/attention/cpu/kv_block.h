@@ -1,0 +1,117 @@
+// Brings a block of keys and values from the cache, in any layout and format, into dense fp32.
+#pragma once
+#include "arch/cpu/matmul.h"
+#include "attention/params.h"
+#include "common/kv_operand.cpu.h"
+
+namespace jitkv {
+
+constexpr int kBlockKeys = 64;
+using KeyBits = uint64_t;  // a bit for each key of a block
+constexpr KeyBits kAllKeys = ~KeyBits(0);
+
+// Calls visit(begin, end) for each run of set bits.
+JITKV_DEVICE void for_each_run(KeyBits keys, auto visit) {
+  while (keys) {
+    const KeyBits carried = keys + (keys & -keys);
+    visit(__builtin_ctzll(keys), carried ? __builtin_ctzll(carried) : kBlockKeys);
+    keys &= carried;
+  }
+}
+
+JITKV_DEVICE void prefetch(const char* address, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(address + offset);
+}
+
+template <Format F>
+void widen(const Bits<F>* codes, int64_t count, float scale, float* values) {
+  vectorised([=]<int>() JITKV_INLINE {
+    for (int64_t i = 0; i < count; ++i) values[i] = decode<F>(codes[i]) * scale;
+  });
+}
+
+// Where a request's keys lie: the source of keys that a page table makes.
+template <class P>
+struct PagedKeys {
+  const P& p;
+  int request;
+
+  void locate(int first, int count, Place* places) const {
+    const Place start = place_of(first, p.page_size);
+    int64_t column = start.page;
+    for (uint32_t token = start.token; count > 0; token = 0, ++column) {
+      const int64_t page = page_of(p.table, table_entry(p.table, request, column));
+      for (; token < p.page_size && count > 0; ++token, --count) *places++ = {page, token};
+    }
+  }
+};
+
+template <class P>
+class KvBlock {
+ public:
+  explicit KvBlock(const P& p)
+      : p_(p), key_dim_(p.key.head_dim + p.rope.head_dim), k_(kBlockKeys, key_dim_),
+        k_transposed_(ceil_div(key_dim_, kMostLanes) * kMostLanes, kBlockKeys),
+        v_(p.is_latent ? 0 : kBlockKeys, p.value.head_dim), gathered_(1, greater(key_dim_, p.value.head_dim)) {}
+
+  Matrix k_transposed() const { return k_transposed_; }  // [dims, keys]
+  Matrix v() const { return p_.is_latent ? k_ : v_; }    // [keys, dims]
+
+  // Reads only `keys` of the block that starts at `first`. The others hold what they held before.
+  void load(const auto& source, uint32_t kv_head, int first, KeyBits keys) {
+    for_each_run(keys, [&](int begin, int end) {
+      Place places[kBlockKeys];
+      source.locate(first + begin, end - begin, places);
+      load_rows(p_.key, places, end - begin, kv_head, k_.from(begin));
+      if (p_.rope.head_dim) load_rows(p_.rope, places, end - begin, kv_head, k_.from(begin, p_.key.head_dim));
+      if (!p_.is_latent) load_rows(p_.value, places, end - begin, kv_head, v_.from(begin));
+    });
+    transpose_k(keys);
+  }
+
+ private:
+  // A head's rows lie too far apart for the CPU to fetch ahead by itself.
+  static constexpr int kRowsAhead = 4;
+
+  // `kv` is a copy, so that no store can change it.
+  template <class Operand>
+  void load_rows(const Operand kv, const Place* places, int count, uint32_t head, Matrix rows) {
+    using Code = Bits<kFormatOf<Operand>>;
+    const bool is_dense = kv.cache.dim.inner == 1 && kv.cache.dim.stride == sizeof(Code);
+    for (int i = 0; i < count; ++i) {
+      Code* codes = reinterpret_cast<Code*>(gathered_.data);
+      if (is_dense) {
+        codes = &at<Code>(cache_address(kv.cache, places[i], head));
+        if (i + kRowsAhead < count)
+          prefetch(cache_address(kv.cache, places[i + kRowsAhead], head), kv.head_dim * sizeof(Code));
+      } else {
+        for_each_cached(kv.cache, places[i], head, 0, kv.head_dim,
+                        [=](int64_t dim, char* code) { codes[dim] = at<Code>(code); });
+      }
+      for_each_scale(kv, places[i], head, [&](int64_t begin, int64_t end, float scale) {
+        widen<kFormatOf<Operand>>(codes + begin, end - begin, scale, rows[i] + begin);
+      });
+    }
+  }
+
+  void transpose_k(KeyBits keys) {
+    vectorised([keys, from = Matrix(k_), to = k_transposed(), dims = key_dim_]<int kLanes>() JITKV_INLINE {
+      for (int key = 0; key < kBlockKeys; key += kLanes) {
+        if (!(keys >> key & low_bits(kLanes))) continue;
+        for (int dim = 0; dim < dims; dim += kLanes) {
+          Vector<kLanes> square[kLanes];
+          for (int i = 0; i < kLanes; ++i) square[i] = vector_at<kLanes>(from[key + i] + dim);
+          transpose(square);
+          for (int i = 0; i < kLanes; ++i) vector_at<kLanes>(to[dim + i] + key) = square[i];
+        }
+      }
+    });
+  }
+
+  const P& p_;
+  const int key_dim_;
+  MatrixBuffer k_, k_transposed_, v_;
+  MatrixBuffer gathered_;  // the codes of one row, where the cache scatters them
+};
+
+}  // namespace jitkv
