@@ -30,7 +30,8 @@ struct MatrixBuffer : Matrix {
   ~MatrixBuffer() { operator delete[](data, kAlignment); }
 };
 
-// C = A @ B, or C = C * scales + A @ B with a scale for each row.
+// C = A @ B, or C = C * scales + A @ B with a scale for each row. It may go on past `columns`, to
+// the end of their panel.
 struct Matmul {
   Matrix c, a, b;
   int rows, columns, depth;
@@ -42,7 +43,7 @@ struct Matmul {
       int column = 0;
       // AVX-512 has the registers for twice as many sums.
       if constexpr (kLanes == 16) {
-        for (; column + 3 * kLanes <= self.columns; column += 4 * kLanes) self.panel<kLanes, 4>(column);
+        for (; column + 2 * kLanes < self.columns; column += 4 * kLanes) self.panel<kLanes, 4>(column);
       }
       for (; column < self.columns; column += 2 * kLanes) self.panel<kLanes, 2>(column);
     });

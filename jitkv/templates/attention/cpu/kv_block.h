@@ -1,5 +1,7 @@
 // Brings a block of keys and values from the cache, in any layout and format, into dense fp32.
 #pragma once
+#include <vector>
+
 #include "arch/cpu/matmul.h"
 #include "attention/params.h"
 #include "common/kv_operand.cpu.h"
@@ -52,7 +54,8 @@ class KvBlock {
   explicit KvBlock(const P& p)
       : p_(p), key_dim_(p.key.head_dim + p.rope.head_dim), k_(kBlockKeys, key_dim_),
         k_transposed_(ceil_div(key_dim_, kMostLanes) * kMostLanes, kBlockKeys),
-        v_(p.is_latent ? 0 : kBlockKeys, p.value.head_dim), gathered_(1, greater(key_dim_, p.value.head_dim)) {}
+        v_(p.is_latent ? 0 : kBlockKeys, p.value.head_dim), offsets_(greater(key_dim_, p.value.head_dim)),
+        gathered_(1, offsets_.size()) {}
 
   Matrix k_transposed() const { return k_transposed_; }  // [dims, keys]
   Matrix v() const { return p_.is_latent ? k_ : v_; }    // [keys, dims]
@@ -78,15 +81,21 @@ class KvBlock {
   void load_rows(const Operand kv, const Place* places, int count, uint32_t head, Matrix rows) {
     using Code = Bits<kFormatOf<Operand>>;
     const bool is_dense = kv.cache.dim.inner == 1 && kv.cache.dim.stride == sizeof(Code);
+    // Scattered dims lie alike in every row, so the layout is walked only once.
+    int64_t* const offsets = offsets_.data();
+    if (!is_dense) {
+      char* const row = cache_address(kv.cache, places[0], head);
+      for_each_cached(kv.cache, places[0], head, 0, kv.head_dim,
+                      [=](int64_t dim, char* code) { offsets[dim] = code - row; });
+    }
     for (int i = 0; i < count; ++i) {
-      Code* codes = reinterpret_cast<Code*>(gathered_.data);
-      if (is_dense) {
-        codes = &at<Code>(cache_address(kv.cache, places[i], head));
-        if (i + kRowsAhead < count)
-          prefetch(cache_address(kv.cache, places[i + kRowsAhead], head), kv.head_dim * sizeof(Code));
-      } else {
-        for_each_cached(kv.cache, places[i], head, 0, kv.head_dim,
-                        [=](int64_t dim, char* code) { codes[dim] = at<Code>(code); });
+      char* const row = cache_address(kv.cache, places[i], head);
+      Code* const codes = is_dense ? &at<Code>(row) : reinterpret_cast<Code*>(gathered_.data);
+      if (!is_dense) {
+#pragma GCC unroll 4
+        for (int64_t dim = 0; dim < kv.head_dim; ++dim) codes[dim] = at<Code>(row + offsets[dim]);
+      } else if (i + kRowsAhead < count) {
+        prefetch(cache_address(kv.cache, places[i + kRowsAhead], head), kv.head_dim * sizeof(Code));
       }
       for_each_scale(kv, places[i], head, [&](int64_t begin, int64_t end, float scale) {
         widen<kFormatOf<Operand>>(codes + begin, end - begin, scale, rows[i] + begin);
@@ -111,7 +120,9 @@ class KvBlock {
   const P& p_;
   const int key_dim_;
   MatrixBuffer k_, k_transposed_, v_;
-  MatrixBuffer gathered_;  // the codes of one row, where the cache scatters them
+  // Where a layout scatters a row's dims: their offsets in bytes, and room for their codes.
+  std::vector<int64_t> offsets_;
+  MatrixBuffer gathered_;
 };
 
 }  // namespace jitkv

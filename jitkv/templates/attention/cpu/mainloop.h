@@ -87,8 +87,9 @@ class Mainloop {
   }
 
   void step(int first_row, int rows, KeyBits keys) {
-    // S = Q @ K^T
-    Matmul{s_, q_.from(first_row), kv_.k_transposed(), rows, kBlockKeys, key_dim_}.run();
+    // S = Q @ K^T, up to the last visible key
+    const int columns = kBlockKeys - __builtin_clzll(keys);
+    Matmul{s_, q_.from(first_row), kv_.k_transposed(), rows, columns, key_dim_}.run();
     // P = softmax(S), in its place
     alignas(kMostLanes * sizeof(float)) float rescale[kStepRows] = {};
     online_softmax(&rows_[first_row], rows, keys, rescale);
