@@ -30,12 +30,12 @@ struct MatrixBuffer : Matrix {
   ~MatrixBuffer() { operator delete[](data, kAlignment); }
 };
 
-// C = A @ B, or C = C * scales + A @ B with a scale for each row. It may go on past `columns`, to
-// the end of their panel.
+// C = A @ B. It may go on past `columns`, to the end of their panel.
 struct Matmul {
   Matrix c, a, b;
   int rows, columns, depth;
-  const float* scales = nullptr;
+  bool accumulates;               // whether it adds to C
+  const float* scales = nullptr;  // of C's rows, before it does
 
   // Each element is summed in the order of the depth, so its bits do not depend on the shape.
   void run() const {
@@ -75,10 +75,11 @@ struct Matmul {
     }
 #pragma GCC unroll 6
     for (int i = 0; i < kRows; ++i) {
+      const V scale = broadcast<V>(scales ? scales[row + i] : 1);
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) {
         V& result = vector_at<kLanes>(c[row + i] + column + j * kLanes);
-        result = scales ? multiply_add(result, broadcast<V>(scales[row + i]), sums[i][j]) : sums[i][j];
+        result = accumulates ? multiply_add(result, scale, sums[i][j]) : sums[i][j];
       }
     }
   }

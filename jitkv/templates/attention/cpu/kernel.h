@@ -6,7 +6,7 @@ namespace jitkv {
 
 // Each tile loads the keys anew, so a tile has as many rows as keep its Q and O in the L2 cache.
 int tile_rows(const auto& p) {
-  constexpr int kTileFloats = 96 << 10, kMostSteps = 8;
+  constexpr int kTileFloats = 112 << 10, kMostSteps = 8;
   const int steps = kTileFloats / (kStepRows * (p.key.head_dim + p.rope.head_dim + p.value.head_dim));
   return lesser(greater(steps, 1), kMostSteps) * kStepRows;
 }

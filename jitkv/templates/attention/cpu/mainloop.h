@@ -13,6 +13,8 @@ namespace jitkv {
 // The rows that go through S, P and O together: few enough that S stays in the L1 cache.
 constexpr int kStepRows = 48;
 static_assert(kStepRows % kMostLanes == 0, "their factors are computed as whole vectors");
+// S is summed over this many dims at a time, since one long sum would lose precision.
+constexpr int kStepDims = 128;
 
 // Consecutive rows of one request and KV head. The heads of a query are neighbours.
 struct RowTile {
@@ -89,15 +91,19 @@ class Mainloop {
   void step(int first_row, int rows, KeyBits keys) {
     // S = Q @ K^T, up to the last visible key
     const int columns = kBlockKeys - __builtin_clzll(keys);
-    Matmul{s_, q_.from(first_row), kv_.k_transposed(), rows, columns, key_dim_}.run();
+    for (int dim = 0; dim < key_dim_; dim += kStepDims) {
+      const int dims = lesser(key_dim_ - dim, kStepDims);
+      Matmul{s_, q_.from(first_row, dim), kv_.k_transposed().from(dim), rows, columns, dims, dim > 0}.run();
+    }
     // P = softmax(S), in its place
     alignas(kMostLanes * sizeof(float)) float rescale[kStepRows] = {};
     online_softmax(&rows_[first_row], rows, keys, rescale);
     // O = O * rescale + P @ V. Hidden keys are left out, since a P of 0 would not stop their NaN.
+    const float* scales = rescale;
     for_each_run(keys, [&](int begin, int end) {
       const int dims = p_.value.head_dim;
-      Matmul{o_.from(first_row), s_.from(0, begin), kv_.v().from(begin), rows, dims, end - begin, rescale}.run();
-      for (int r = 0; r < rows; ++r) rescale[r] = 1;
+      Matmul{o_.from(first_row), s_.from(0, begin), kv_.v().from(begin), rows, dims, end - begin, true, scales}.run();
+      scales = nullptr;
     });
   }
 
