@@ -122,7 +122,7 @@ def sm_90(request):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "gpu" in item.fixturenames or needs_gpu.mark in item.own_markers:
+        if "gpu" in item.fixturenames or needs_gpu.mark in item.iter_markers():
             item.add_marker("gpu")
     if config.option.simulate:
         others = [item for item in items if not item.get_closest_marker("gpu")]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import jitkv
+from tests.conftest import needs_gpu
 from tests.oracle import assert_same_storages, marked, moved, randn
 
 ops = torch.ops.jitkv
@@ -197,6 +198,7 @@ def test_no_tokens(real_backend):
     assert_compiles_in_place(real_backend, write_both, [arguments])
 
 
+@needs_gpu
 def test_reduce_overhead(gpu):
     caches = moved((marked(8, 16, 2, 64), marked(8, 16, 2, 64)), gpu.device)
     expected = moved(caches, "cpu")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import jitkv
+from tests.conftest import needs_gpu
 from tests.oracle import assert_same_storages, marked, moved, randn
 
 FP8 = torch.float8_e4m3fn
@@ -82,6 +83,7 @@ def test_slots_written_by_a_kernel_that_released_early(gpu):
         assert torch.equal(cache[order], key)
 
 
+@needs_gpu
 def test_a_warm_call_allocates_nothing(gpu):
     args, kwargs = moved(fresh_call("write"), gpu.device)
     jitkv.write(*args, **kwargs)

@@ -19,6 +19,7 @@ import torch
 import jitkv
 from jitkv.build import entry, store
 from tests.build.processes import wait_until, write_and_check
+from tests.conftest import needs_gpu
 
 
 def test_a_build_logs_two_lines_and_a_hit_none(sandbox):
@@ -272,6 +273,7 @@ def write_first_inside_a_capture():
     assert pool[:, 1, 1].eq(2).all() and pool.count_nonzero() == 256
 
 
+@needs_gpu
 def test_the_first_call_may_come_inside_a_capture(gpu, sandbox):
     assert "compiled write-" in sandbox.run(write_first_inside_a_capture)
     assert "compil" not in sandbox.run(write_first_inside_a_capture)

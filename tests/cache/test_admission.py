@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from jitkv import AttentionLayer, OutOfPages, PagedKVCache
+from tests.conftest import needs_gpu
 
 from .test_prefixes import text
 from .test_steps import FULL, LATENT, RECURRENT, WINDOW
@@ -83,6 +84,7 @@ def test_max_bytes_bounds_all_memory_and_is_used(limits):
         cache.begin_step({}, pad_to=10**6)
 
 
+@needs_gpu
 def test_max_bytes_is_what_the_gpu_allocates(gpu):
     gc.collect()
     before = torch.cuda.memory_allocated()

@@ -10,6 +10,7 @@ import torch
 
 from jitkv import PagedKVCache
 from jitkv.cache import snapshot
+from tests.conftest import needs_gpu
 
 from .dense import Twin
 from .test_steps import FULL, LATENT, RECURRENT, WINDOW
@@ -81,6 +82,7 @@ def test_a_pickle_holds_only_the_pages_in_use():
     assert len(pickle.dumps(twin.cache)) < twin.cache.stats().bytes / 100
 
 
+@needs_gpu
 def test_a_saved_cache_moves_with_map_location(gpu):
     twin = Twin([FULL, RECURRENT], gpu.device)
     twin.step({"a": 7})

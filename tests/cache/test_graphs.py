@@ -196,6 +196,7 @@ def test_an_offload_waits_for_the_models_writes(gpu):
     twin.step({"a": 1})
 
 
+@needs_gpu
 def test_pages_and_states_are_not_reused_while_they_are_copied(gpu):
     twin, side = offloading_twin(gpu, max_tokens=32, max_sequences=1)
     delay(side)
@@ -207,6 +208,7 @@ def test_pages_and_states_are_not_reused_while_they_are_copied(gpu):
     twin.step({"a": 1})
 
 
+@needs_gpu
 def test_a_fork_does_not_write_into_a_page_that_is_being_offloaded(gpu):
     twin = Twin([FULL], gpu.device)
     twin.step({"a": 7, "other": 1})

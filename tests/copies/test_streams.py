@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import jitkv
+from tests.conftest import needs_gpu
 from tests.copies.data import noise, same_bytes
 
-pytestmark = pytest.mark.usefixtures("gpu")
+pytestmark = needs_gpu
 ALL = torch.arange(8)
 
 

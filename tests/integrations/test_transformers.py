@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from jitkv import OutOfPages
 from jitkv.integrations.transformers import models, paged_cache
+from tests.conftest import needs_gpu
 
 from .models import MODEL_TYPES, gemma_3_1b, left_padded, small_model
 
@@ -103,6 +104,7 @@ def test_a_forward_that_the_user_has_compiled(through_generate):
     torch.testing.assert_close(logits, expected.logits, atol=2e-4, rtol=0)
 
 
+@needs_gpu
 def test_the_default_compiled_step_replays_a_cuda_graph(gpu):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
