@@ -25,7 +25,6 @@ COMPILE_FLAGS = [
 ]
 KERNEL_FLAGS = [
     *("-O1", "-fno-unroll-loops", "-fconvergent-functions", "-w"),
-    *("-gdwarf-4", "-gline-tables-only"),
     # Their handlers are in runtime/memory.cpp.
     "-fsanitize=array-bounds,shift-exponent,integer-divide-by-zero",
 ]
@@ -95,7 +94,9 @@ def _for_the_host(source, arch):
         names = ("HIP_PLATFORM_AMD", "HIP_DEVICE_COMPILE", "HIPCC", arch)
         return source, [f"-I{HERE}/include", *(f"-D__{name}__" for name in names), "-x", "c++"]
     flags = [f"-I{HERE}/include/cuda", "-DJITKV_SM=90", "-E", "-x", "c++", "-"]
-    return ptx.translate(_clang(*KERNEL_FLAGS, *flags, stdin=source)), ["-x", "c++-cpp-output"]
+    code = ptx.translate(_clang(*KERNEL_FLAGS, *flags, stdin=source))
+    # Line tables slow a build, which the many AMD kernels cannot afford.
+    return code, ["-gdwarf-4", "-gline-tables-only", "-x", "c++-cpp-output"]
 
 
 @functools.cache

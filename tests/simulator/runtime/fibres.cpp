@@ -190,7 +190,7 @@ void report_deadlock() {
     const Fibre& fibre = (warp.attending | warp.blocked) & bit ? fibres[thread] : *fibres[thread].leader;
     const std::string what = warp.attending & bit ? text("the rest of the warp at %s", fibre.attendance->instruction)
                                                   : fibre.obstacle->describe();
-    const std::string wait = what + " [" + source_lines(fibre.frame, fibre.stack_end) + "]";
+    const std::string wait = what + source_lines(fibre.frame, fibre.stack_end);
     auto known = waits.begin();
     while (known != waits.end() && known->first != wait) ++known;
     (known == waits.end() ? waits.emplace_back(wait, std::vector<int>()) : *known).second.push_back(thread);
@@ -304,7 +304,7 @@ void fail(Error error, const char* format, ...) {
     std::string message = text("simulator: %s", what);
     if (current) {
       const dim3 block = current->position.block;
-      message += text(", in thread %d of block (%u, %u, %u) [%s]", thread_index(), block.x, block.y, block.z,
+      message += text(", in thread %d of block (%u, %u, %u)%s", thread_index(), block.x, block.y, block.z,
                       source_lines(__builtin_frame_address(0), current->stack_end).c_str());
     }
     fprintf(stderr, "%s\n", message.c_str());  // in full: an op's error has room for a few lines

@@ -23,7 +23,7 @@ std::string lines_at(const char* code) {
   if (!output) return "";
   std::string lines;
   for (char line[4096]; fgets(line, sizeof line, output);) {
-    if (strstr(line, "/simulator/include/") || strstr(line, "/templates/arch/") || line[0] == '?') continue;
+    if (strstr(line, "/simulator/include/") || strstr(line, "/templates/arch/") || strchr(line, '?')) continue;
     const char* const slash = strrchr(line, '/');
     const char* const name = slash ? slash + 1 : line;
     lines += " < " + std::string(name, strcspn(name, " \n"));
@@ -55,7 +55,7 @@ std::string source_lines(const void* frame, const void* stack_end) {
     if (is_new) entry->second = lines_at(at->return_address - 1);
     lines += entry->second;
   }
-  return lines.erase(0, strlen(" < "));
+  return lines.empty() ? lines : " [" + lines.substr(strlen(" < ")) + "]";
 }
 
 }  // namespace simulator

@@ -18,7 +18,7 @@ const float* values_of(Half);
 
 // report.cpp
 [[gnu::format(printf, 1, 2)]] std::string text(const char* format, ...);
-// The source lines behind a stack's frames, such as "loader.h:12 < kernel.h:80"; empty if unknown.
+// The source lines behind a stack's frames, such as " [loader.h:12 < kernel.h:80]"; empty if unknown.
 std::string source_lines(const void* frame, const void* stack_end);
 
 // shared.cpp. `instruction` is for the error if the bytes are not the block's, or are misaligned.
