@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .layout import Geometry, LayoutError
+from .layout import E2M1, UINT4, Geometry, LayoutError
 
 # DeepSeek's MLA rows: a latent, and a rotary (RoPE) part.
 LATENT_DIM, ROPE_DIM = 512, 64
+NVFP4_BLOCK = 16  # the values that share an e4m3 scale
 
 
 class Format(enum.Enum):
@@ -24,6 +25,8 @@ class Format(enum.Enum):
     BITS8 = torch.uint8
     BITS16 = torch.uint16
     BITS32 = torch.uint32
+    UINT4 = UINT4
+    E2M1 = E2M1
 
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -47,6 +50,11 @@ class CacheFormat:
     is_latent = False
 
     @property
+    def bits(self) -> int:
+        """Of one value, without its scales."""
+        return 8 * self.dtype.itemsize
+
+    @property
     def takes_scales(self) -> bool:
         return self.dtype in LARGEST
 
@@ -58,6 +66,10 @@ class CacheFormat:
     def row_size(self, *head_dims: int) -> int:
         """The elements of `dtype` in a row with parts of these sizes."""
         return sum(head_dims)
+
+    def token_scale(self, head_dim: int) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and dtype of what `write_quantized` computes for one token and head."""
+        return (), torch.float32
 
     def parts(self, rows: Geometry) -> list[Geometry]:
         """Where the values lie in `rows`, which has the tensor's own dtype."""
@@ -90,6 +102,39 @@ class DeepSeekRows(CacheFormat):
         return [latent, rows.narrow(self._LATENT_BYTES, 2 * ROPE_DIM).reinterpret(torch.bfloat16)]
 
 
+@dataclass(frozen=True)
+class FourBitRows(CacheFormat):
+    """Two codes to a byte, with scales that `write_quantized` computes. See docs/numerics.md."""
+
+    element: torch.dtype
+    head_multiple: int  # what it needs of a head size
+
+    @property
+    def bits(self) -> int:
+        return 4
+
+    @property
+    def takes_scales(self) -> bool:
+        return True
+
+    def row_size(self, *head_dims: int) -> int:
+        for head_dim in head_dims:
+            if head_dim % self.head_multiple:
+                expected = f"a head size that is a multiple of {self.head_multiple} for {self.name}"
+                raise LayoutError(expected, head_dim)
+        return sum(head_dims) // 2
+
+    def token_scale(self, head_dim: int) -> tuple[tuple[int, ...], torch.dtype]:
+        if self.element == E2M1:
+            return (head_dim // NVFP4_BLOCK,), torch.float8_e4m3fn
+        return super().token_scale(head_dim)
+
+    def parts(self, rows: Geometry) -> list[Geometry]:
+        codes = rows.reinterpret(self.element)
+        self.row_size(codes.head_dim)
+        return [codes]
+
+
 def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -97,10 +142,22 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 CACHE_DTYPES = (*FLOAT_DTYPES, *LARGEST)
 FORMATS = {dtype_name(dtype): CacheFormat(dtype_name(dtype), dtype) for dtype in CACHE_DTYPES}
 FORMATS["fp8_ds_mla"] = DeepSeekRows("fp8_ds_mla", torch.uint8)
+FORMATS["int4"] = FourBitRows("int4", torch.uint8, UINT4, 2)
+FORMATS["nvfp4"] = FourBitRows("nvfp4", torch.uint8, E2M1, NVFP4_BLOCK)
+FORMAT_CHOICES = f'one of {", ".join(FORMATS)}, or a pair for K and V such as "int8,int4"'
+
+
+def parse_formats(dtype: torch.dtype | str | None) -> tuple[CacheFormat, CacheFormat] | None:
+    """K's format and V's, from one name or from two. None if `dtype` is neither."""
+    names = [name.strip() for name in dtype_name(dtype or "").split(",")]
+    if len(names) > 2 or any(name not in FORMATS for name in names):
+        return None
+    key, value = FORMATS[names[0]], FORMATS[names[-1]]
+    return None if len(names) == 2 and (key.is_latent or value.is_latent) else (key, value)
 
 
 def format_named(argument: str, dtype: torch.dtype | str) -> CacheFormat:
-    if dtype_name(dtype) not in FORMATS:
+    if dtype_name(dtype) not in FORMATS or FORMATS[dtype_name(dtype)].bits == 4:
         raise ValueError(f"{argument} must be one of {', '.join(FORMATS)}, got {dtype!r}")
     return FORMATS[dtype_name(dtype)]
 

@@ -9,6 +9,10 @@ import torch
 from .build.program import Int
 
 PACKED = "(2D)"
+# Elements that lie two to a byte, the even one in the low half.
+UINT4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
+E2M1 = torch.float4_e2m1fn_x2
+FOUR_BIT_DTYPES = (UINT4, E2M1)
 _SHORTHANDS = {"NHD": "BNHD", "HND": "BHND"}
 
 
@@ -89,7 +93,7 @@ class Geometry:
     page_stride: Int
     token: Axis
     head: Axis
-    dim: Axis
+    dim: Axis  # for a 4-bit dtype it counts bytes
     scale_block: int = 0  # if not 0, the values are followed by an fp32 scale for this many of them
 
     @property
@@ -101,10 +105,16 @@ class Geometry:
         return self.head.size
 
     @property
+    def packing(self) -> int:
+        """The values at one index of `dim`."""
+        return 2 if self.dtype in FOUR_BIT_DTYPES else 1
+
+    @property
     def head_dim(self) -> int:
-        return self.dim.size
+        return self.dim.size * self.packing
 
     def narrow(self, start: int, width: int) -> "Geometry":
+        """To these indices of `dim`."""
         dim = self.dim
         if start % dim.inner or width % dim.inner:
             raise LayoutError(f"widths that are multiples of d = {dim.inner}", f"{start}, {width}")

@@ -16,6 +16,7 @@ from .attention import (
     decode_mla_into,
 )
 from .formats import computed_scale, dequantize, quantize
+from .four_bit import pack_int4, pack_nvfp4, unpack_int4, unpack_nvfp4
 from .tables import compute_slots, gather
 from .transfers import copy_pages
 from .writes import rotary_write, write, write_quantized
@@ -35,8 +36,12 @@ __all__ = [
     "decode_mla_into",
     "dequantize",
     "gather",
+    "pack_int4",
+    "pack_nvfp4",
     "quantize",
     "rotary_write",
+    "unpack_int4",
+    "unpack_nvfp4",
     "write",
     "write_quantized",
 ]

@@ -97,7 +97,9 @@ def attend_float64(
         return keys.read(*where, torch.float64), values.read(*where, torch.float64)
 
     scale = query.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    return _attend(query, read, values.width, softmax_scale=scale, **others)
+    out, lse = _attend(query, read, values.width, softmax_scale=scale, **others)
+    largest = torch.finfo(query.dtype).max
+    return out.clamp(-largest, largest) if values.four_bit else out, lse
 
 
 @twin_of(jitkv.decode_mla)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .formats import LARGEST, ROW_CODECS, RowCodec, bits, dequantize, quantize
+from .four_bit import FOUR_BIT, unpack_int4, unpack_nvfp4
 
 
 def arrange(tensor: Tensor, layout: str, order: str) -> Tensor:
@@ -33,6 +34,8 @@ class Pages:
     data: Tensor  # [B, N, n, H, D, d]
     scale: Tensor | None  # [B or 1, N or 1, H or 1]
     codec: RowCodec | None = None
+    four_bit: str | None = None  # the format's name; nvfp4's scale is [B, N, H, blocks]
+    factor: Tensor | None = None
 
     @property
     def count(self) -> int:
@@ -48,7 +51,7 @@ class Pages:
 
     @property
     def width(self) -> int:
-        return self.data.shape[4] * self.data.shape[5]
+        return self.data.shape[4] * self.data.shape[5] * (2 if self.four_bit else 1)
 
     def _index(self, page: Tensor, offset: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         require_below(page, self.count, "page")
@@ -75,6 +78,12 @@ class Pages:
         rows = self.load(page, offset)
         if self.codec:
             return self.codec.unpack(rows).to(dtype)
+        if self.four_bit:
+            assert self.scale is not None
+            scales = bits(self.scale)[page, offset].view(self.scale.dtype)
+            if self.four_bit == "int4":
+                return unpack_int4(rows, scales, dtype)
+            return unpack_nvfp4(rows, scales, self.factor, dtype)
         if rows.dtype == dtype or dtype == torch.uint8:
             return rows.view(dtype)
         return dequantize(rows, self.scales(page, offset)).to(dtype)
@@ -89,9 +98,11 @@ class Pages:
         self.store(page, offset, rows)
 
 
-def _layer_scale(scale: Tensor | None, layer: int) -> Tensor | None:
+def _layer_scale(scale: Tensor | None, layer: int, format: str | None) -> Tensor | None:
     if scale is None:
         return None
+    if format == "nvfp4":
+        return scale[layer] if scale.dim() == 5 else scale
     if scale.dim() == 4:
         return scale[layer if scale.numel() > 1 else 0]
     return scale if scale.dim() == 3 else scale.reshape(1, 1, -1)
@@ -104,21 +115,42 @@ def open_cache(key_width: int, arguments: dict[str, Any]) -> list[Pages]:
     layout, layer, cache_dtype = (arguments[name] for name in ("layout", "layer", "cache_dtype"))
     codec = ROW_CODECS.get(str(cache_dtype))
     layouts = layout.split(",") if "," in layout else [layout, layout]
+    names = str(cache_dtype).replace(" ", "").removeprefix("torch.").split(",")
+    formats = [None, None] if cache_dtype is None or codec else [names[0], names[-1]]
+    factors = arguments.get("key_factor"), arguments.get("value_factor")
     sides = []
     for side, (tensor, letters, scale) in enumerate(zip(caches, layouts, scales, strict=True)):
         if tensor is None:
             if "2" not in letters or codec:
                 break
             tensor = caches[0]
-        if cache_dtype is not None and not codec:
-            tensor = tensor.view(getattr(torch, str(cache_dtype).removeprefix("torch.")))
+        format = formats[side]
+        four_bit = format if format in FOUR_BIT else None
         data = arrange(tensor, letters, "L2BNnHDd")[layer if "L" in letters else 0]
         data = data[side if len(data) == 2 else 0]
         if "(2D)" in letters and not codec:
-            split = key_width // data.shape[5]
+            key_bits = key_width * _bits_of(formats[0], tensor)
+            split = key_bits // (8 * tensor.itemsize * data.shape[5])
             data = data[..., split:, :] if side else data[..., :split, :]
-        sides.append(Pages(data, _layer_scale(scale, layer), codec))
+        if format and not four_bit:
+            data = _viewed_as(data, getattr(torch, format))
+        sides.append(
+            Pages(data, _layer_scale(scale, layer, format), codec, four_bit, factors[side])
+        )
     return sides
+
+
+def _bits_of(format: str | None, tensor: Tensor) -> int:
+    return 4 if format in FOUR_BIT else 8 * (getattr(torch, format) if format else tensor).itemsize
+
+
+def _viewed_as(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Joins neighbouring bytes along d, or along D where there is no d."""
+    if data.itemsize == dtype.itemsize:
+        return data.view(dtype)
+    shape = list(data.shape)
+    shape[5 if shape[5] > 1 else 4] //= dtype.itemsize
+    return data.squeeze().view(dtype).view(shape)
 
 
 def with_heads(rows: Tensor) -> Tensor:

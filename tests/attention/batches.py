@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from jitkv import reference
-from jitkv.reference.formats import LARGEST, pack_ds_mla
+from jitkv.formats import dtype_name
+from jitkv.reference.formats import LARGEST, bits, pack_ds_mla
 from tests.oracle import moved
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, FNUZ, E5M2 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2
-DS_MLA = "fp8_ds_mla"
+DS_MLA, INT4, NVFP4 = "fp8_ds_mla", "int4", "nvfp4"
 EVICTED = (-1, 0, 1 << 30)
 
 
@@ -37,8 +38,10 @@ class Model:
     value_width: int | None = None
     page_size: int = 16
     dtype: torch.dtype = BF16
-    cache: torch.dtype | str | None = None
-    scales: tuple = (None, None)  # of K and V: "tensor", "head", "page" or "token"
+    cache: torch.dtype | str | tuple | None = None  # one format, or K's and V's
+    # Of K and V: "tensor", "head", "page" or "token". A 4-bit format always has its own scales, and
+    # for nvfp4 "tensor" adds a factor.
+    scales: tuple = (None, None)
     layout: str = "BNHD"  # "BND" for MLA
 
     def call(self, lengths, queries=None, op="decode", **options):
@@ -49,18 +52,26 @@ class Model:
         indices = table, torch.tensor(lengths, dtype=torch.int32)
         if queries:
             options["query_starts"] = torch.tensor([0, *queries]).cumsum(0)
-        key, key_scale = self._side(is_read, self.width, self.scales[0])
+        formats = self.cache if isinstance(self.cache, tuple) else (self.cache or self.dtype,) * 2
+        key, key_scale, key_factor = self._side(is_read, self.width, formats[0], self.scales[0])
         if self.layout == "BND":
             options |= {"latent_size": self.value_width, "scale": key_scale}
             options["cache_dtype"] = DS_MLA if self.cache == DS_MLA else None
             return "decode_mla", [query, key[:, :, 0], *indices, self.width**-0.5], options
-        value, value_scale = self._side(is_read, self.value_width or self.width, self.scales[1])
+        width = self.value_width or self.width
+        value, value_scale, value_factor = self._side(is_read, width, formats[1], self.scales[1])
+        if formats[0] != formats[1] or formats[0] in (INT4, NVFP4):
+            key, value = key.view(torch.uint8), value.view(torch.uint8)
+            options |= {"key_factor": key_factor, "value_factor": value_factor}
+            options["cache_dtype"] = ",".join(map(dtype_name, formats))
         options |= {"layout": self.layout, "key_scale": key_scale, "value_scale": value_scale}
         return op, [query, *ARRANGE[self.layout](key, value), *indices], options
 
-    def _side(self, is_read, width, kind):
-        dtype, scale = self.cache or self.dtype, None
-        values = torch.randn(*is_read.shape, self.kv_heads, width)
+    def _side(self, is_read, width, dtype, kind):
+        """The pages, their scale and their factor."""
+        values, scale = torch.randn(*is_read.shape, self.kv_heads, width), None
+        if dtype in (INT4, NVFP4):
+            return _four_bit(values, is_read, dtype, has_factor=kind == "tensor")
         if kind:
             per_page = (len(is_read), 1, self.kv_heads)
             shapes = {"tensor": (1,), "head": (self.kv_heads,), "page": per_page}
@@ -74,7 +85,20 @@ class Model:
         stored.view(torch.uint8)[~is_read] = 0x80 if dtype == FNUZ else 0xFF
         if kind in ("page", "token"):
             scale[~(is_read if kind == "token" else is_read.any(1))] = torch.nan
-        return stored, scale
+        return stored, scale, None
+
+
+def _four_bit(values, is_read, dtype, has_factor):
+    # Rows of several sizes, with a dim that stands out and so moves int4's zero point about.
+    values[..., 0] *= 4
+    values *= 2 ** -(2 * torch.rand(*values.shape[:3], 1))
+    factor = 2 ** -(1 + 3 * torch.rand(1)) if has_factor and dtype == NVFP4 else None
+    if dtype == INT4:
+        stored, scale = reference.pack_int4(values)
+    else:
+        stored, scale = reference.pack_nvfp4(values, factor)
+    bits(scale)[~is_read] = -1 if dtype == INT4 else 0xFF
+    return stored, scale, factor
 
 
 def _table(lengths, queries, page_size, options):

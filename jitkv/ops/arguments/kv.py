@@ -92,6 +92,8 @@ def resolve_operands(
         raise call.error(key.name, "shape [tokens, heads, width]", list(key.shape))
     keys, values = resolve_caches(call, cache, key.shape[-1])
     layout, layer = cache.layout, cache.layer
+    if any(rows and rows.packing > 1 for rows in (keys, values)):
+        raise call.error("cache_dtype", "a format of 8 bits or more", repr(cache.cache_dtype))
     if cache.has_latent_format:
         if value is None and values and key.shape[-1] == keys.head_dim + values.head_dim:
             last = key.ndim - 1

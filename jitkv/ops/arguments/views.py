@@ -88,14 +88,15 @@ def cache_params(
             "inner_stride": _stride(call, axis.inner_stride, cache.page_stride),
         }
 
-    itemsize = cache.dtype.itemsize
+    itemsize, packing = cache.dtype.itemsize, cache.packing
     return {
         "address": Pointer(cache.address),
         "format": format or Format(cache.dtype),
         "scale_block": cache.scale_block,
         "scale_offset": cache.head_dim * itemsize if cache.scale_block else 0,
-        "access": widest_access(
-            vector, cache.dim.run(itemsize), cache.alignment(cache.dim), itemsize
+        "access": packing
+        * widest_access(
+            max(vector // packing, 1), cache.dim.run(itemsize), cache.alignment(cache.dim), itemsize
         ),
         "page_stride": call.at_run_time(cache.page_stride),
         "head_stride": _stride(call, cache.head.stride, cache.page_stride),

@@ -1,11 +1,14 @@
 """decode and attend: paged attention for MHA, GQA and MQA."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
-from ...formats import FORMATS
+from ...formats import parse_formats
 from ...layout import PACKED, LayoutError, parse
 from ..arguments.caches import CacheArguments, resolve_caches
-from ..arguments.scales import Scale, resolve_scale
+from ..arguments.scales import Scale, resolve_scales
 from ..planning import CacheDtype, Call, Dynamic
 from ..registry import fakes, op, op_into, plans
 from .launch import check_cache, check_query, launch_attention
@@ -32,6 +35,8 @@ def decode(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     query_starts: Tensor | None = None,
+    key_factor: Tensor | None = None,
+    value_factor: Tensor | None = None,
 ) -> Tensor:
     """Attends from each request's last tokens to all of its tokens, under a causal mask.
 
@@ -40,12 +45,12 @@ def decode(
         key_cache, value_cache: the pages, with the axes that `layout` names and any strides.
             `value_cache` is None if `key_cache` holds V too.
         layout, layer: the caches' axes, and the index along an `L` axis.
-        cache_dtype: what a uint8 cache holds.
+        cache_dtype: what a uint8 cache holds, such as "int4", or K's and V's as "int8,int4".
         page_table: int32 or int64 [requests, columns].
         page_scale, page_offset: a table entry e means page `e * page_scale + page_offset`.
         seq_lens: int32 or int64 [requests], the lengths with the queries' own tokens.
         key_scale, value_scale: fp32, for an 8-bit cache: one element, [heads], [pages, 1, heads]
-            or [pages, page_size, heads].
+            or [pages, page_size, heads]. For a 4-bit cache, what `write_quantized` filled.
         softmax_scale: by default one over the root of the head size.
         window: how many keys a query sees, its own included.
         sink_tokens: how many of the first keys stay visible behind the window.
@@ -53,6 +58,7 @@ def decode(
         sinks: fp32 [query heads], one more logit with no value.
         query_starts: int32 or int64 [requests + 1]. Request r has the queries
             `query_starts[r]:query_starts[r + 1]`. Without it, each request has one.
+        key_factor, value_factor: fp32 of one element, for nvfp4: as given to `write_quantized`.
 
     Returns:
         [tokens, query heads, value size] in the query's dtype.
@@ -82,6 +88,8 @@ def attend(
     causal: bool = True,
     chunk: Dynamic | None = None,
     tree: Tensor | None = None,
+    key_factor: Tensor | None = None,
+    value_factor: Tensor | None = None,
 ) -> Tensor:
     """`decode` for any mix of prefills, chunks, drafts and decodes, and with more kinds of mask.
 
@@ -121,13 +129,12 @@ def _fake_decode(
     width = 1
     for axis, size in zip(axes, cache.shape, strict=True):
         width *= size if axis in ("D", "d", PACKED) else 1
-    held = FORMATS[cache_dtype].dtype if cache_dtype in FORMATS else cache.dtype
-    width = width * cache.itemsize // held.itemsize
-    if PACKED in axes:
-        if width <= query.shape[-1]:
-            raise error(name, f"a (2D) axis that holds K's {query.shape[-1]} values and V", width)
-        width -= query.shape[-1]
-    return query.new_empty(*query.shape[:2], width)
+    formats, own_bits = parse_formats(cache_dtype), 8 * cache.itemsize
+    key_bits, value_bits = (one.bits for one in formats) if formats else (own_bits, own_bits)
+    bits = width * own_bits - (query.shape[-1] * key_bits if PACKED in axes else 0)
+    if PACKED in axes and bits <= 0:
+        raise error(name, f"a (2D) axis that holds K's {query.shape[-1]} values and V", width)
+    return query.new_empty(*query.shape[:2], bits // value_bits)
 
 
 @plans(decode, decode_into, attend, attend_into)
@@ -145,8 +152,9 @@ def plan_decode(
         raise call.error("value_cache", expected, None)
     check_cache(call, cache.key_cache.name, keys)
     check_cache(call, (cache.value_cache or cache.key_cache).name, values)
-    key = Cached(keys, resolve_scale(call, cache.key_scale, keys, cache.layer))
-    value = Cached(values, resolve_scale(call, cache.value_scale, values, cache.layer))
-    no_rope = Cached(keys.narrow(0, 0), Scale())
+    key, value = map(Cached, (keys, values), resolve_scales(call, cache, keys, values))
+    # A 4-bit format cannot go without scales, even where it is empty.
+    nothing = replace(keys.narrow(0, 0), dtype=torch.int8 if keys.packing > 1 else keys.dtype)
+    no_rope = Cached(nothing, Scale())
     is_any_mix = call.op.startswith("attend")
     launch_attention(call, Problem(batch, key, no_rope, value, mask, softmax, is_any_mix))

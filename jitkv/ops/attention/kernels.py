@@ -9,6 +9,7 @@ import torch
 
 from ...build.target import Target
 from ...formats import LARGEST, LATENT_DIM, ROPE_DIM, dtype_name
+from ...layout import FOUR_BIT_DTYPES
 from ..planning import Call
 from . import configs, prefill_configs
 from .problem import Feature, Problem
@@ -40,6 +41,8 @@ def _operands_refusal(problem: Problem) -> str | None:
     if dtype == torch.float32:
         return "the query is float32"
     for cache in (part.cache for part in problem.parts):
+        if cache.dtype in FOUR_BIT_DTYPES:
+            return "the cache has 4 bits"
         if cache.dtype not in (dtype, *LARGEST):
             return f"the query is {dtype_name(dtype)} and the cache {dtype_name(cache.dtype)}"
         if cache.dim.inner > 1 or cache.dim.run(cache.dtype.itemsize) != cache.head_dim:
@@ -110,6 +113,8 @@ PLAIN = Kernel("decode_plain", configure=configs.plain)
 
 def choose(call: Call, problem: Problem) -> Kernel:
     if not call.target.is_gpu:
+        if any(part.cache.dtype in FOUR_BIT_DTYPES for part in problem.parts):
+            raise call.error("cache_dtype", "a format of 8 bits or more on the CPU", "4 bits")
         return CPU
     for kernel in TUNED:
         if (reason := kernel.why_not(problem, call.target)) is None:

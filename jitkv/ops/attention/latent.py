@@ -5,6 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from ...build.program import Int
+from ...formats import parse_formats
 from ...layout import Geometry
 from ..arguments.caches import CacheArguments, resolve_caches
 from ..arguments.scales import resolve_scale
@@ -74,6 +75,8 @@ def plan_decode_mla(
 ) -> None:
     call.run_on_device_of(batch.query)
     width = check_query(call, batch.query)
+    if (formats := parse_formats(cache_dtype)) and formats[0].bits == 4:
+        raise call.error("cache_dtype", "a format of 8 bits or more", repr(cache_dtype))
     arguments = CacheArguments(cache, None, layout, layer, cache_dtype, scale)
     rows, rest = resolve_caches(call, arguments, width)
     check_cache(call, cache.name, rows)

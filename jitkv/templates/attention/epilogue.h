@@ -72,7 +72,9 @@ JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad qu
   constexpr int kHeadDim = decltype(P::value)::head_dim;
   char* const start = row_address(p.out, token, head, dim);
   const auto address = [&](int i) { return start + i * p.out.dim_stride; };
-  const Floats<4> values = quad.floats();
+  Floats<4> values = quad.floats();
+  JITKV_UNROLL
+  for (int i = 0; i < 4; ++i) values[i] = CodecOf<decltype(P::value)>::template fit<Out::format>(values[i]);
   if constexpr (kHeadDim % 4 == 0) {
     to_pack<Out::format>(values).template store<lesser<int>(Out::access, 4)>(address);
   } else {

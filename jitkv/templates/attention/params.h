@@ -15,7 +15,7 @@
 //   key, rope, value      K; the RoPE part that follows the latent in an MLA row; V
 //     .head_dim
 //     .cache              [pages, page_size, kv_heads, head_dim], in any layout
-//     .scale              per tensor, head, page or token
+//     .scale              per tensor, head, page or token; see Codec for the 4-bit formats
 //     .has_token_scales   whether the scale can change from one key to the next
 //   softmax_scale, softcap    a cap of 0 is none
 //   sinks                 [query_heads] logits in fp32, or a null address

@@ -23,9 +23,15 @@ JITKV_DEVICE int64_t axis_offset(const auto& axis, uint32_t index) {
   return int64_t(index / inner) * axis.stride + int64_t(index % inner) * axis.inner_stride;
 }
 
+// Of a dim within its row. The axis of a 4-bit row counts bytes.
+template <class Cache>
+JITKV_DEVICE int64_t dim_offset(const Cache& cache, uint32_t dim) {
+  return axis_offset(cache.dim, kIsFourBit<Cache::format> ? dim / 2 : dim);
+}
+
 JITKV_DEVICE char* cache_address(const auto& cache, Place place, uint32_t head, uint32_t dim = 0) {
   return cache.address + place.page * cache.page_stride + axis_offset(cache.token, place.token) +
-         int64_t(head) * cache.head_stride + axis_offset(cache.dim, dim);
+         int64_t(head) * cache.head_stride + dim_offset(cache, dim);
 }
 
 // A [tokens, heads, width] tensor.

@@ -5,12 +5,31 @@
 
 namespace jitkv {
 
+// The 4 bytes that go with an int4 row, where other formats have an fp32 scale. The row holds
+// y = H x / B, for the Hadamard matrix H of order B, and y is about step * (code - zero).
+struct Int4Scale {
+  uint32_t word;
+
+  JITKV_DEVICE float step() const { return bits_float(word & 0xffff0000u); }
+  JITKV_DEVICE float zero() const { return to_floats(Pack<Format::kFloat16, 2>{{word}})[0]; }
+};
+
+// B: the largest power of two that divides the head size.
+JITKV_HOST_DEVICE constexpr int hadamard_order(int head_dim) { return head_dim & -head_dim; }
+
+// An nvfp4 row has an e4m3 scale for this many codes.
+constexpr int kNvfp4Block = 16;
+
 // A row is codes of one element format. With block scales it also holds, from byte `scale_offset`
 // on, an fp32 power of two for each `scale_block` codes.
+//
+// `given` is the operand's Scale (ops/arguments/scales.py). For int4 that has an Int4Scale for each
+// token. For nvfp4 it is the tensor's factor, and `given.blocks` is a cache of the e4m3 scales.
 template <class Cache>
 struct Codec {
   static constexpr Format kElement = Cache::format;
   static constexpr bool kIsQuantized = kBytes<kElement> == 1;
+  static constexpr bool kIsInt4 = kElement == Format::kUint4, kIsNvfp4 = kElement == Format::kE2m1;
   static constexpr int kScaleBlock = Cache::scale_block;
   static constexpr bool kHasBlockScales = kScaleBlock > 0;
 
@@ -27,10 +46,39 @@ struct Codec {
     return kHasBlockScales ? at<float>(scale_address(cache, place, head, dim)) : load_scale(given, place, head);
   }
 
-  // One value, before any scale that lies outside the row.
-  static JITKV_DEVICE float read(const Cache& cache, Place place, uint32_t head, uint32_t dim) {
-    const float value = load_float<kElement>(cache_address(cache, place, head, dim));
-    return kHasBlockScales ? value * at<float>(scale_address(cache, place, head, dim)) : value;
+  static JITKV_DEVICE Int4Scale int4_scale(const auto& given, Place place, uint32_t head) {
+    return at<Int4Scale>(jitkv::scale_address(given, place, head));
+  }
+
+  static JITKV_DEVICE char* nvfp4_scale_address(const auto& given, Place place, uint32_t head, uint32_t dim) {
+    return cache_address(given.blocks, place, head, dim / kNvfp4Block);
+  }
+
+  // What all of a row's values from read() are multiplied by.
+  static JITKV_DEVICE float row_scale(const auto& given, Place place, uint32_t head) {
+    if constexpr (kIsInt4) return int4_scale(given, place, head).step();
+    else return load_scale(given, place, head);
+  }
+
+  // One value, before the row's scale. An int4 value is still rotated.
+  static JITKV_DEVICE float read(const Cache& cache, const auto& given, Place place, uint32_t head, uint32_t dim) {
+    char* const address = cache_address(cache, place, head, dim);
+    if constexpr (kIsFourBit<kElement>) {
+      const float code = decode<kElement>(at<uint8_t>(address) >> dim % 2 * 4 & 15);
+      if constexpr (kIsInt4) return code - int4_scale(given, place, head).zero();
+      else return code * load_float<Format::kE4m3fn>(nvfp4_scale_address(given, place, head, dim));
+    } else {
+      const float value = load_float<kElement>(address);
+      return kHasBlockScales ? value * at<float>(scale_address(cache, place, head, dim)) : value;
+    }
+  }
+
+  // A value that was read, on its way into format F. The error of 4 bits can carry a value near F's
+  // largest past it, where it should not become infinite.
+  template <Format F>
+  static JITKV_DEVICE float fit(float x) {
+    if constexpr (kIsFourBit<kElement>) return fabsf(x) > kLargest<F> ? copysignf(kLargest<F>, x) : x;
+    else return x;
   }
 
   // The scale that a write gives to values of magnitude up to `amax`.

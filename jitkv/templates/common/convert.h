@@ -59,6 +59,11 @@ JITKV_DEVICE float decode(uint32_t bits) {
     return bits_float(bits << 16);
   } else if constexpr (F == Format::kInt8) {
     return static_cast<int8_t>(bits);
+  } else if constexpr (F == Format::kUint4) {
+    return static_cast<int>(bits & 15);
+  } else if constexpr (F == Format::kE2m1) {
+    const uint32_t code = bits & 7, magnitude = code < 2 ? code * float_bits(0.5f) : (code << 22) + float_bits(0.5f);
+    return bits_float(magnitude | bits >> 3 << 31);
   } else if constexpr (F == Format::kE5m2) {
     return decode<Format::kFloat16>(bits << 8);
   } else {

@@ -27,15 +27,14 @@ JITKV_DEVICE void store_row(const Rows& rows, int64_t token, uint32_t head, uint
 template <int N, class Cache>
 JITKV_DEVICE Pack<Cache::format, N> load_cached(const Cache& cache, Place place, uint32_t head, uint32_t dim) {
   char* const row = cache_address(cache, place, head);
-  return Pack<Cache::format, N>::template load<Cache::access>(
-      [&](int i) { return row + axis_offset(cache.dim, dim + i); });
+  return Pack<Cache::format, N>::template load<Cache::access>([&](int i) { return row + dim_offset(cache, dim + i); });
 }
 
 template <int N, class Cache>
 JITKV_DEVICE void store_cached(const Cache& cache, Place place, uint32_t head, uint32_t dim,
                                const Pack<Cache::format, N>& pack) {
   char* const row = cache_address(cache, place, head);
-  pack.template store<Cache::access>([&](int i) { return row + axis_offset(cache.dim, dim + i); });
+  pack.template store<Cache::access>([&](int i) { return row + dim_offset(cache, dim + i); });
 }
 
 template <class Operand>

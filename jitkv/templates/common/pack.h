@@ -12,7 +12,7 @@ struct alignas(4 * kWords) AlignedWords {
 // N elements of format F. Indices must be constants after unrolling, or it leaves the registers.
 template <Format F, int N>
 struct Pack {
-  static constexpr int kBits = 8 * kBytes<F>, kWords = (N * kBits + 31) / 32;
+  static constexpr int kBits = kElementBits<F>, kWords = (N * kBits + 31) / 32;
   uint32_t words[kWords] = {};
 
   // kCount neighbours from element i, at most 32 bits.
@@ -28,6 +28,7 @@ struct Pack {
   template <int kAccess, class AddressOf>
   static JITKV_DEVICE Pack load(AddressOf address_of) {
     static_assert(N % kAccess == 0, "a pack is whole accesses");
+    static_assert(kAccess * kBits >= 8, "an access is whole bytes");
     constexpr int kAccessWords = kAccess * kBits / 32;
     Pack pack;
     JITKV_UNROLL

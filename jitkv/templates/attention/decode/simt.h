@@ -1,6 +1,7 @@
 // The main loop for any layout, format and head size: element by element, in fp32.
 #pragma once
 #include "attention/decode/warp_block.h"
+#include "common/hadamard.h"
 
 namespace jitkv {
 
@@ -32,7 +33,12 @@ class SimtMainloop {
     }
   }
 
-  JITKV_DEVICE void prepare_query() { sync_warp(); }
+  JITKV_DEVICE void prepare_query() {
+    if constexpr (CodecOf<typename T::Key>::kIsInt4) {
+      for (int row = 0; row < kRows; ++row) rotate_query(storage_.query[row]);
+    }
+    sync_warp();
+  }
 
   JITKV_DEVICE void fetch(typename T::KvSource& source, int step) {
     tile_ = source.tile(step);
@@ -69,15 +75,34 @@ class SimtMainloop {
     }
   }
 
+  // O = H (P @ Y)
+  JITKV_DEVICE void rotate_output(float (&output)[kRows][kLaneDims]) const {
+    JITKV_UNROLL
+    for (int j = 0; j < kRows; ++j) hadamard<hadamard_order(T::kValueDims), 1, kWarpSize>(output[j]);
+  }
+
  private:
+  // q . x = (H q) . y. A lane takes the dims that it stored itself.
+  JITKV_DEVICE void rotate_query(float (&query)[kQueryDims]) const {
+    constexpr int kCount = ceil_div(kQueryDims, kWarpSize);
+    float x[kCount];
+    JITKV_UNROLL
+    for (int k = 0; k < kCount; ++k) x[k] = dim(k) < kQueryDims ? query[dim(k)] : 0.f;
+    hadamard<hadamard_order(kQueryDims), 1, kWarpSize>(x);
+    JITKV_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      if (dim(k) < kQueryDims) query[dim(k)] = x[k];
+    }
+  }
+
   template <class Operand>
   JITKV_DEVICE float read(const Operand& kv, Place place, uint32_t dim) const {
-    return CodecOf<Operand>::read(kv.cache, place, me_.heads.kv_head(), dim);
+    return CodecOf<Operand>::read(kv.cache, kv.scale, place, me_.heads.kv_head(), dim);
   }
 
   template <class Operand>
   JITKV_DEVICE float token_scale(const Operand& kv) const {
-    return Operand::has_token_scales ? load_scale(kv.scale, place_, me_.heads.kv_head()) : 1.f;
+    return Operand::has_token_scales ? CodecOf<Operand>::row_scale(kv.scale, place_, me_.heads.kv_head()) : 1.f;
   }
 
   // The lanes that share a key take turns over its dims.

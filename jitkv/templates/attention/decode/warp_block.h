@@ -2,7 +2,8 @@
 //
 // A main loop has a ScoreLayout `Layout`, and says which row(j), key(i) and dim(k) a lane holds. It
 // loads a tile with fetch(source, step), kLookahead steps before wait() makes it the current one,
-// and has the two products: multiply_keys(S) and multiply_values(P, O).
+// and has the two products: multiply_keys(S) and multiply_values(P, O). If V is int4, it also has
+// rotate_output(O).
 #pragma once
 #include "arch/barrier.h"
 #include "attention/decode/kernel.h"
@@ -73,6 +74,7 @@ class WarpBlock {
       // O += softmax(S) @ V
       add_values(loop, scores, softmax, output);
     }
+    if constexpr (CodecOf<typename T::Value>::kIsInt4) loop.rotate_output(output);
     epilogue(p, me, split, loop, softmax, output, shared, split.from ? results.continued : results.begun);
   }
 

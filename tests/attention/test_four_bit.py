@@ -1,0 +1,44 @@
+"""Attention over the 4-bit formats, and over K and V in different formats."""
+
+import pytest
+import torch
+
+from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model
+from tests.attention.test_models import LENGTHS, TENSOR, TOKEN, check_model
+
+INT8 = torch.int8
+# As in test_models.py, a name that starts with "ragged" gets several queries.
+MODELS = {
+    "ragged, nvfp4 and int4, 96 wide": Model(
+        4, 2, 48, 96, cache=(NVFP4, INT4), scales=(TENSOR, None), layout="BHN(2D)"
+    ),
+    "int4 and nvfp4": Model(4, 1, 128, cache=(INT4, NVFP4), scales=(None, TENSOR), layout="B2HND"),
+    "int4": Model(32, 8, 128, cache=INT4),
+    "ragged int4": Model(32, 8, 128, cache=INT4),
+    "int4, 64 wide": Model(9, 3, 64, cache=INT4, dtype=FP16),
+    "int4, 256 wide": Model(4, 1, 256, cache=INT4),
+    "int4, 6 wide, fp32": Model(2, 1, 6, cache=INT4, dtype=FP32, page_size=5),
+    "int4, x-packed": Model(4, 2, 192, 64, cache=INT4, layout="BHDNd,BHDN"),
+    "int8 and int4": Model(32, 8, 128, cache=(INT8, INT4), scales=(TOKEN, None)),
+    "ragged int8 and int4": Model(32, 8, 128, cache=(INT8, INT4), scales=(TOKEN, None)),
+    "e4m3 and nvfp4": Model(cache=(E4M3, NVFP4), scales=(TENSOR, None)),
+    "bf16 and int4, packed": Model(cache=(BF16, INT4), layout="BHN(2D)"),
+    "nvfp4": Model(32, 8, 128, cache=NVFP4),
+    "ragged nvfp4": Model(32, 8, 128, cache=NVFP4, scales=(TENSOR, TENSOR)),
+}
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (index > 1)) for index, name in enumerate(MODELS)
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_model(addressing_backend, name):
+    if addressing_backend.name == "cpu":
+        pytest.skip("the CPU's attention refuses 4 bits")
+    check_model(addressing_backend, name, MODELS[name], LENGTHS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_model_on_the_simulated_sm_90(sm_90, name):
+    check_model(sm_90, name, MODELS[name], [5, 0, 603, 16, 1, 100])
