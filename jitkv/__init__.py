@@ -12,6 +12,9 @@ from .ops.attention import (
     decode_into,
     decode_mla,
     decode_mla_into,
+    decode_mla_sparse,
+    decode_mla_sparse_into,
+    find_prefixes,
 )
 from .ops.copies import batched_copy, copy_pages, pinned_empty
 from .ops.gather import gather
@@ -59,6 +62,9 @@ __all__ = [
     "decode_into",
     "decode_mla",
     "decode_mla_into",
+    "decode_mla_sparse",
+    "decode_mla_sparse_into",
+    "find_prefixes",
     "gather",
     "pinned_empty",
     "reference",

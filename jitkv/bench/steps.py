@@ -1,7 +1,9 @@
 """The inputs of the suites with several queries, and FlashAttention-3's call on them."""
 
+import copy
 import importlib
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -21,7 +23,10 @@ class Step:
     key_dim: int = 128
     value_dim: int = 128
     window: int | None = None
-    shared_keys: int = 0  # the first ones of every request lie in the same pages
+    # A request longer than this has its first keys in the same pages as one of so many groups.
+    shared_keys: int = 0
+    groups: int = 1
+    is_ragged: bool = True  # whether jitkv is given query_starts
 
     @property
     def flops(self) -> int:
@@ -35,7 +40,8 @@ class Step:
 
     @property
     def nbytes(self) -> int:
-        keys = self.shared_keys + sum(keys - self.shared_keys for _, keys in self.requests)
+        own = (keys - self.shared_keys * (keys > self.shared_keys) for _, keys in self.requests)
+        keys = self.groups * self.shared_keys + sum(own)
         return keys * self.kv_heads * (self.key_dim + self.value_dim) * 2
 
     @property
@@ -46,32 +52,53 @@ class Step:
 
 class Layer:
     def __init__(self, step: Step, device: torch.device) -> None:
-        self.step = step
+        requests = (
+            random.sample(step.requests, len(step.requests)) if step.groups > 1 else step.requests
+        )
+        shared = [step.shared_keys // step.page_size] * step.groups
+        joins = [keys > step.shared_keys for _, keys in requests]
+        counts = [
+            -(-(keys - step.shared_keys * is_in) // step.page_size)
+            for (_, keys), is_in in zip(requests, joins, strict=True)
+        ]
+        runs = torch.randperm(sum(shared + counts), dtype=I32).split(shared + counts)
+        rows = [
+            torch.cat([runs[row % step.groups], own]) if is_in else own
+            for row, (own, is_in) in enumerate(zip(runs[step.groups :], joins, strict=True))
+        ]
+        table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
+        self._index(replace(step, requests=tuple(requests)), table)
+        normal = partial(torch.randn, dtype=BF16, device=device)
+        pages = sum(shared + counts), step.page_size, step.kv_heads
+        self.keys, self.values = normal(*pages, step.key_dim), normal(*pages, step.value_dim)
+        self.query = normal(sum(queries for queries, _ in requests), step.heads, step.key_dim)
+
+    def _index(self, step: Step, table: Tensor) -> None:
         queries, keys = torch.tensor(step.requests).T
-        shared = step.shared_keys // step.page_size
-        counts = (-(-keys // step.page_size) - shared).tolist()
-        common, *own = torch.randperm(shared + sum(counts), dtype=I32).split([shared, *counts])
-        rows = [torch.cat([common, pages]) for pages in own]
-        self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
-        self.lengths = keys.to(device, I32)
-        self.starts = torch.cat([queries.new_zeros(1), queries.cumsum(0)]).to(device, I32)
-        random = partial(torch.randn, dtype=BF16, device=device)
-        pages = shared + sum(counts), step.page_size, step.kv_heads
-        self.keys, self.values = random(*pages, step.key_dim), random(*pages, step.value_dim)
-        self.query = random(int(queries.sum()), step.heads, step.key_dim)
+        self.step, self.table, self.lengths = step, table, keys.to(table.device, I32)
+        self.starts = torch.cat([queries.new_zeros(1), queries.cumsum(0)]).to(table.device, I32)
+
+    def viewed(self, requests: tuple[tuple[int, int], ...], table: Tensor) -> "Layer":
+        """The same queries and pages, as other requests."""
+        other = copy.copy(self)
+        other._index(replace(self.step, requests=requests), table.contiguous())
+        return other
 
 
 def attend(layer: Layer, **options: object) -> partial[Tensor]:
     arguments = layer.query, layer.keys, layer.values, layer.table, layer.lengths
-    usual = {"window": layer.step.window, "query_starts": layer.starts}
+    usual = {
+        "window": layer.step.window,
+        "query_starts": layer.starts if layer.step.is_ragged else None,
+    }
     return partial(torch.ops.jitkv.attend, *arguments, **usual | options)
 
 
-def flash_attention(layer: Layer, splits: int = 0) -> partial[Tensor]:
+def flash_attention(layer: Layer, splits: int = 0, causal: bool = True) -> partial[Tensor]:
     """Its plan is made here, and so is not timed. With 0 splits it chooses their number."""
     flash = importlib.import_module("vllm.vllm_flash_attn.flash_attn_interface")
     step, (queries, keys) = layer.step, map(max, zip(*layer.step.requests, strict=True))
-    options = {"causal": True, "window_size": (step.window - 1, 0) if step.window else (-1, -1)}
+    options = {"causal": causal, "window_size": (step.window - 1, 0) if step.window else (-1, -1)}
     plan = flash.get_scheduler_metadata(
         len(step.requests), queries, keys, step.heads, step.kv_heads, step.key_dim, layer.lengths,
         BF16, step.value_dim, layer.starts, page_size=step.page_size, num_splits=splits, **options,

@@ -12,7 +12,7 @@ from .program import Program, Sym
 from .spec import KernelSpec
 
 # In the order of templates/dispatcher/plan.h.
-OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+OUTPUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32)
 _MESSAGE_BYTES = 512
 
 _library: ctypes.CDLL | None = None

@@ -15,6 +15,8 @@ HEADERS = {
         "hip": "attention/decode/gfx9_mfma.h",
     },
     "prefill": {"cuda": "attention/prefill/sm90_wgmma.h"},
+    "find_prefixes": {"all": "attention/prefixes/find.{}.h"},
+    "merge_prefixes": dict.fromkeys(("cuda", "hip"), "attention/prefixes/merge.h"),
     "decode_wide": {"cuda": "attention/decode/sm90_mla.h"},
     "decode_plain": {"all": "attention/decode/simt.h"},
 }

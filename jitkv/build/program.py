@@ -36,6 +36,8 @@ class Opcode(enum.IntEnum):
     EQUAL = enum.auto()
     LESS = enum.auto()
     FLOAT_AT_MOST = enum.auto()
+    # Memory for all of a call's launches, of as many bytes as a register says.
+    SCRATCH = enum.auto()
     # The result tensor: one OUTPUT_SIZE per axis, then OUTPUT with its dtype's code.
     OUTPUT_SIZE = enum.auto()
     OUTPUT = enum.auto()

@@ -171,7 +171,7 @@ class LatentPool(Pool):
         sizes = (options.softmax_scale, self.value_size)
         cache = ("BLND", index, self.cache_dtype, 1, 0, *(self.scales or (None,)))
         return ops.decode_mla(
-            query, *self.caches, table, seq_lens, *sizes, *cache, query_starts, tree
+            query, *self.caches, table, seq_lens, *sizes, *cache, query_starts, tree=tree
         )
 
 

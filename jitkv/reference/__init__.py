@@ -14,6 +14,10 @@ from .attention import (
     decode_mla,
     decode_mla_float64,
     decode_mla_into,
+    decode_mla_sparse,
+    decode_mla_sparse_float64,
+    decode_mla_sparse_into,
+    find_prefixes,
 )
 from .formats import computed_scale, dequantize, quantize
 from .four_bit import pack_int4, pack_nvfp4, unpack_int4, unpack_nvfp4
@@ -34,7 +38,11 @@ __all__ = [
     "decode_mla",
     "decode_mla_float64",
     "decode_mla_into",
+    "decode_mla_sparse",
+    "decode_mla_sparse_float64",
+    "decode_mla_sparse_into",
     "dequantize",
+    "find_prefixes",
     "gather",
     "pack_int4",
     "pack_nvfp4",

@@ -1,6 +1,7 @@
 """Attention over pages, in float64."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 import jitkv
+from jitkv.ops.attention.prefixes import prefixes_size
 
 from .pages import open_cache
 from .tables import look_up
@@ -105,16 +107,47 @@ def attend_float64(
 @twin_of(jitkv.decode_mla)
 def decode_mla_float64(query: Tensor, latent_size: int, **others: Any) -> tuple[Tensor, Tensor]:
     """`decode_mla`'s output and log-sum-exp, unrounded."""
+    return _attend_to_latents(query, latent_size, partial(look_up, arguments=others), others)
+
+
+@twin_of(jitkv.decode_mla_sparse)
+def decode_mla_sparse_float64(
+    query: Tensor, indices: Tensor, latent_size: int, counts: Tensor | None, **others: Any
+) -> tuple[Tensor, Tensor]:
+    """`decode_mla_sparse`'s output and log-sum-exp, unrounded."""
+    is_read = indices >= 0
+    if counts is not None:
+        is_read &= torch.arange(indices.shape[1], device=indices.device) < counts[:, None]
+
+    def locate(token: int, position: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+        slots = indices[token, is_read[token]][position].long()
+        return slots // page_size, slots % page_size
+
+    batch = {"seq_lens": is_read.sum(1), "query_starts": None}
+    return _attend_to_latents(query, latent_size, locate, others | batch)
+
+
+def _attend_to_latents(
+    query: Tensor,
+    latent_size: int,
+    locate: Callable[[int, Tensor, int], tuple[Tensor, Tensor]],
+    arguments: dict[str, Any],
+) -> tuple[Tensor, Tensor]:
     width = query.shape[-1]
-    pages = open_cache(
-        width, others | {"key_cache": others["cache"], "key_scale": others["scale"]}
-    )[0]
+    as_keys = {"key_cache": arguments["cache"], "key_scale": arguments["scale"]}
+    pages = open_cache(width, arguments | as_keys)[0]
 
     def read(request: int, position: Tensor) -> tuple[Tensor, Tensor]:
-        rows = pages.read(*look_up(request, position, pages.size, others), torch.float64)
+        rows = pages.read(*locate(request, position, pages.size), torch.float64)
         return rows[..., :width], rows[..., :latent_size]
 
-    return _attend(query, read, latent_size, **others)
+    return _attend(query, read, latent_size, **arguments)
+
+
+@twin_of(jitkv.find_prefixes)
+def find_prefixes(seq_lens: Tensor, **others: Any) -> Tensor:
+    """No groups, which is always right: they change only the speed of `attend`."""
+    return seq_lens.new_zeros(prefixes_size(len(seq_lens)), dtype=torch.int32)
 
 
 def attend(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -125,6 +158,11 @@ def attend(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def decode_mla(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """The output of `decode_mla_float64`, whose arguments it takes, in the query's dtype."""
     return decode_mla_float64(query, *args, **kwargs)[0].to(query.dtype)
+
+
+def decode_mla_sparse(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The output of `decode_mla_sparse_float64`, whose arguments it takes, in the query's dtype."""
+    return decode_mla_sparse_float64(query, *args, **kwargs)[0].to(query.dtype)
 
 
 def _fill(out: Tensor, lse: Tensor | None, result: tuple[Tensor, Tensor]) -> None:
@@ -141,6 +179,11 @@ def attend_into(out: Tensor, lse: Tensor | None, *args: Any, **kwargs: Any) -> N
 def decode_mla_into(out: Tensor, lse: Tensor | None, *args: Any, **kwargs: Any) -> None:
     """`decode_mla` into `out` and, if given, `lse`."""
     _fill(out, lse, decode_mla_float64(*args, **kwargs))
+
+
+def decode_mla_sparse_into(out: Tensor, lse: Tensor | None, *args: Any, **kwargs: Any) -> None:
+    """`decode_mla_sparse` into `out` and, if given, `lse`."""
+    _fill(out, lse, decode_mla_sparse_float64(*args, **kwargs))
 
 
 decode, decode_into, decode_float64 = attend, attend_into, attend_float64

@@ -20,6 +20,17 @@ def _x_packed(key, value):
     return key.contiguous(), value.permute(0, 2, 3, 1).contiguous()
 
 
+def _shuffled(key, value):
+    shuffled = value.unflatten(1, (-1, 16 // value.itemsize)).permute(0, 3, 1, 4, 2)
+    return _x_packed(key, value)[0], shuffled.contiguous()
+
+
+def _four_bytes_apart(*both):
+    """As where each row is followed by its scale."""
+    wide = [torch.nn.functional.pad(rows.view(torch.uint8), (0, 4)) for rows in both]
+    return [rows[..., :-4].view(narrow.dtype) for rows, narrow in zip(wide, both, strict=True)]
+
+
 # From K and V as [pages, page_size, heads, width].
 ARRANGE = {
     "BNHD": lambda key, value: (key, value),
@@ -27,6 +38,8 @@ ARRANGE = {
     "B2HND": lambda *both: (torch.stack(both, 1).transpose(2, 3).contiguous(), None),
     "BHN(2D)": lambda *both: (torch.cat(both, -1).transpose(1, 2).contiguous(), None),
     "BHDNd,BHDN": _x_packed,
+    "BHDNd,BHNDn": _shuffled,
+    "BNHD,BNHD": _four_bytes_apart,
 }
 
 
@@ -141,10 +154,10 @@ def moved_to_meta(args, options):
     return map(move, args), {name: move(value) for name, value in options.items()}
 
 
-def assert_close(out, expected):
+def assert_close(out, expected, least_step=2e-6):
     """Within about one rounding step of each row's largest value."""
     assert out.shape == expected.shape
-    step = max(torch.finfo(out.dtype).eps, 2e-6)
+    step = max(torch.finfo(out.dtype).eps, least_step)
     excess = (out.double() - expected).abs() - 1.5 * step * expected.abs().amax(-1, keepdim=True)
     wrong = (~(excess <= 0)).any(-1).nonzero()
     assert not len(wrong), f"{len(wrong)} wrong rows, from {wrong[:4].tolist()}, by {excess.max()}"
@@ -154,7 +167,11 @@ def check(backend, op, args, options):
     """Compares a call with the float64 reference, and returns its output and log-sum-exp."""
     out, lse = run(backend, op, args, options)
     expected, expected_lse = getattr(reference, f"{op}_float64")(*args, **options)
-    assert_close(out, expected)
-    tolerance = max(torch.finfo(out.dtype).eps, 1e-5)
+    # The prefill kernels round int4's rotated values to bf16, whatever the query's dtype.
+    is_coarse = (
+        op == "attend" and backend.name != "cpu" and INT4 in (options.get("cache_dtype") or "")
+    )
+    assert_close(out, expected, 2**-6 if is_coarse else 2e-6)
+    tolerance = max(torch.finfo(out.dtype).eps, 2**-6 if is_coarse else 1e-5)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-6, atol=tolerance)
     return out, lse

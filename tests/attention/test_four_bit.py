@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.attention import test_attend
 from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model
 from tests.attention.test_models import LENGTHS, TENSOR, TOKEN, check_model
 
@@ -42,3 +43,13 @@ def test_model(addressing_backend, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_model_on_the_simulated_sm_90(sm_90, name):
     check_model(sm_90, name, MODELS[name], [5, 0, 603, 16, 1, 100])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_with_long_requests(gpu, name):
+    check_model(gpu, name, MODELS[name], [5, 0, 1203, 16, 1, 700])
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith("ragged")])
+def test_prefill(gpu, name):
+    test_attend.check_model(gpu, MODELS[name], [70, 0, 333, 77, 900], [70, 0, 20, 1, 5])

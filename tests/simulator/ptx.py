@@ -44,6 +44,8 @@ INSTRUCTIONS = {
     rf"cvt\.rn\.satfinite\.{_FLOAT8}\.f32": "$0 = saturated($F, $1) << 8 | saturated($F, $2)",
     # Blocks run one at a time, and there are no caches.
     r"griddepcontrol\.(?:wait|launch_dependents)|prefetch\.(?:global\.L2|tensormap)": "",
+    r"atom\.acq_rel\.gpu\.global\.add\.u32": "$0 = atomic_add($1, $2)",
+    r"ld\.acquire\.gpu\.global\.u32": "$0 = atomic_add($1, 0)",
     r"fence\.mbarrier_init\.release\.cluster": "",
     r"createpolicy\.fractional\.L2::evict_\w+\.b64": "$0 = 0",
     # Barriers

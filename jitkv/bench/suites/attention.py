@@ -47,6 +47,13 @@ class Model:
         )
 
 
+_FEW_KV_HEADS = {
+    "decode fp8, 64 heads on 4": (Model(64, 4, 128, dtype=FP8), ((64, 4096), (256, 1024))),
+    "decode fp8, 8 heads on 1": (Model(8, 1, 128, dtype=FP8), ((16, 4096), (64, 2048))),
+    "decode bf16, 8 heads on 1": (Model(8, 1, 128), ((16, 4096), (64, 2048))),
+}
+
+
 class Batch:
     """What the layers share: the indices, and the peers' plans."""
 
@@ -107,18 +114,25 @@ class Layer:
         self.query = torch.randn(len(lengths), model.heads, model.width, dtype=BF16, device=device)
 
 
-def _jitkv(layer: Layer, per_token: bool = False) -> partial[Tensor]:
+def _jitkv(layer: Layer, per_token: bool = False, invariant: bool = False) -> partial[Tensor]:
     model, cache = layer.model, layer.cache
     indices = layer.batch.table, layer.batch.lengths
     if model.is_latent:
         return partial(
-            torch.ops.jitkv.decode_mla, layer.query, cache[:, :, 0], *indices, MLA_SOFTMAX_SCALE
+            torch.ops.jitkv.decode_mla,
+            layer.query,
+            cache[:, :, 0],
+            *indices,
+            MLA_SOFTMAX_SCALE,
+            invariant=invariant,
         )
     scales: list[Tensor | None] = [None, None]
     if model.dtype == FP8:
         shape = (len(cache), model.page_size, model.kv_heads) if per_token else (1,)
         scales = list(torch.ones(2, *shape, device=cache.device))
     arguments = layer.query, cache, None, *indices, "B2NHD", 0, None, 1, 0, *scales
+    if invariant:
+        return partial(torch.ops.jitkv.attend, *arguments, None, model.window, invariant=True)
     return partial(torch.ops.jitkv.decode, *arguments, None, model.window)
 
 
@@ -177,7 +191,10 @@ def _flash_attention(layer: Layer) -> Call:
 def _contenders(model: Model) -> dict[str, Contender]:
     """On an fp8 cache, XQA and FlashAttention-3 round the query to fp8; the others do not."""
     note = " (fp8 query)" if model.dtype == FP8 else ""
-    found: dict[str, Contender] = {"jitkv": _jitkv}
+    found: dict[str, Contender] = {
+        "jitkv": _jitkv,
+        "jitkv invariant": partial(_jitkv, invariant=True),
+    }
     if model.dtype == FP8:
         found["jitkv per-token scales"] = partial(_jitkv, per_token=True)
     found |= {"flashinfer": _flashinfer, f"vllm FA3{note}": _flash_attention}
@@ -208,8 +225,11 @@ def cases(device: torch.device) -> Iterator[Case]:
         "decode MLA, 128 heads": replace(mla, heads=128),
         "decode Gemma 3 1B": Model(4, 1, 256, window=512),
     }
-    is_gpu = device.type == "cuda"
+    is_gpu = device.type != "cpu"
     for group, model in models.items():
         for requests, length in _GPU_SIZES if is_gpu else _CPU_SIZES:
+            yield _case(group, model, (length,) * requests, device)
+    for group, (model, sizes) in _FEW_KV_HEADS.items() if is_gpu else ():
+        for requests, length in sizes:
             yield _case(group, model, (length,) * requests, device)
     yield _case("decode ragged", gqa, (32768 if is_gpu else 2048,) + (512,) * 31, device)

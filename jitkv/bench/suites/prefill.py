@@ -75,7 +75,7 @@ def _case(group: str, size: str, step: Step, device: torch.device, **ours: Conte
 
 
 def cases(device: torch.device) -> Iterator[Case]:
-    if device.type != "cuda":
+    if device.type == "cpu":
         return
     quantized: dict[str, Contender] = {
         "jitkv_fp8": _fp8,

@@ -6,7 +6,7 @@ import math
 from ...build.params import Params
 from ...build.target import Target
 from ..planning import Call
-from .problem import Problem
+from .problem import Cached, Problem
 
 _TILE_KEYS = 16
 _STEP_DIMS = 16  # of a matrix instruction
@@ -14,7 +14,8 @@ _WARP_KEY_DIMS, _WARP_VALUE_DIMS = 192, 128  # the most that a warp's registers 
 _TUNED_QUERIES = 8
 _SHARED_KIB = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227}
 _OTHER_SHARED_KIB = 99
-_COMBINE_SHARED_KIB = 20  # left for the combine kernel's blocks, so that they can wait in place
+_OTHER_USES_KIB = 6  # of shared memory, besides the tiles
+_FIXED_SPLITS_BYTES = 4 << 20  # of one query's partial results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +32,34 @@ class Config:
     least_range: int  # of the work list, in its units
     shared_kib: int = 64  # the most that a block may have
     granularity_bits: int = 0  # a unit of the work list is 2^granularity_bits key tiles
-    combine_blocks: int = 2  # for each block of attention
     combine_loads: int = 5  # splits that one thread of the combine loads at once
+    combine_quads: int = 1  # and how many runs of four dims
 
-    def params(self, call: Call) -> Params:
-        fields, late = dataclasses.asdict(self), ("occupancy", "tile_cost", "least_range")
+    def _fixed_splits(self, problem: Problem) -> dict[str, int]:
+        """For invariant results: 32,768 keys, of one request or several, make 128 blocks' work."""
+        head_tiles = problem.key.cache.heads * math.ceil(problem.group_heads / self.tile_heads)
+        splits = max(128 * self.block_tiles // head_tiles, 1)
+        partial_bytes = head_tiles * self.tile_heads * problem.value.head_dim * 4
+        splits = max(min(splits, _FIXED_SPLITS_BYTES // partial_bytes), 1)
+        if problem.is_invariant and problem.expects_prefills:
+            splits = 1
+        return {"most_fixed_splits": splits, "least_fixed_split": math.ceil(256 / splits) * 8}
+
+    def params(self, call: Call, problem: Problem) -> Params:
+        fields = dataclasses.asdict(self) | self._fixed_splits(problem)
+        late = "occupancy", "tile_cost", "least_range"
         return fields | {name: call.at_run_time(fields[name]) for name in late}
+
+
+def _has_four_bits(problem: Problem) -> bool:
+    return any(part.cache.packing > 1 for part in problem.parts)
 
 
 def dim_warps(problem: Problem) -> int | None:
     """How many warps must share the head dimension on tensor cores, if any number can."""
+    if _has_four_bits(problem):  # their rows are read, and rotated, whole
+        fit = all(p.head_dim % _STEP_DIMS == 0 and p.head_dim <= 256 for p in problem.parts)
+        return 1 if fit else None
     for warps in (1, 2, 4):
         if (
             all(part.head_dim % (warps * _STEP_DIMS) == 0 for part in problem.parts)
@@ -54,7 +73,7 @@ def dim_warps(problem: Problem) -> int | None:
 def _q_tile(problem: Problem, step: int, most: int) -> tuple[int, int, int]:
     """A Q tile's rows (a multiple of `step`), heads and queries."""
     heads = math.ceil(problem.group_heads / math.ceil(problem.group_heads / most))
-    queries = min(most // heads, _TUNED_QUERIES) if problem.batch.query_starts else 1
+    queries = min(most // heads, _TUNED_QUERIES) if problem.packs_queries else 1
     return math.ceil(heads * queries / step) * step, heads, queries
 
 
@@ -67,7 +86,7 @@ def wide(problem: Problem, target: Target) -> Config:
     return Config(
         *_q_tile(problem, 64, 64), block_tiles=1, kv_warps=4, dim_warps=2, stages=2, occupancy=1,
         tile_cost=8, least_range=1, shared_kib=_SHARED_KIB[target.arch], granularity_bits=2,
-        combine_blocks=16, combine_loads=2,
+        combine_loads=9, combine_quads=4,
     )  # fmt: skip
 
 
@@ -80,14 +99,15 @@ def mma(problem: Problem, target: Target) -> Config:
 
     shared_kib = _SHARED_KIB.get(target.arch, _OTHER_SHARED_KIB)
     is_wide = problem.key_dim > team * 144
-    rows, heads, queries = _q_tile(problem, 8, 16 if is_wide or shared_kib < 128 else 32)
+    most_rows = 16 if is_wide or shared_kib < 128 or _has_four_bits(problem) else 32
+    if problem.value.head_dim > team * _WARP_VALUE_DIMS:
+        most_rows = 8
+    rows, heads, queries = _q_tile(problem, 8, most_rows)
     head_tiles = problem.key.cache.heads * math.ceil(problem.group_heads / heads)
-    stage_bytes = _stage_bytes(problem, team)
+    stage_bytes = sum(tile_bytes(part, team) for part in problem.parts) + 128
     output_bytes = heads * queries * (problem.value.head_dim // team + 4) * 4
     score_bytes = 2 * rows * _TILE_KEYS * 4 if team > 1 else 0
-    # With more rows the registers are full, and the combine kernel's blocks cannot come early.
-    spare_kib = _COMBINE_SHARED_KIB if rows <= 16 else 4
-    budget = (shared_kib - spare_kib) * 1024
+    budget = (shared_kib - _OTHER_USES_KIB) * 1024
     for warps in (8, 4):
         block_tiles = math.gcd(head_tiles, warps // team, 2)
         query_bytes = block_tiles * rows * problem.key.head_dim * 2 if rows == 32 else 0
@@ -95,17 +115,19 @@ def mma(problem: Problem, target: Target) -> Config:
         if ring_bytes >= max(2 * stage_bytes, output_bytes):
             break
     # The constants from here on were timed on an H100.
-    stages = min(ring_bytes // stage_bytes, 3 if problem.is_latent else 4)
+    most_stages = 4 if stage_bytes < 8192 and not problem.is_latent else 3
+    stages = min(ring_bytes // stage_bytes, 8 if _has_four_bits(problem) else most_stages)
     kv_warps = warps // team // block_tiles
     return Config(
         rows, heads, queries, block_tiles, kv_warps, team, stages, occupancy=1,
         tile_cost=4 if team == 1 else 0, least_range=kv_warps if team == 1 else 2,
-        shared_kib=shared_kib, combine_blocks=8 if problem.is_latent else 2,
+        shared_kib=shared_kib, combine_loads=9 if head_tiles == block_tiles else 5,
     )  # fmt: skip
 
 
-def _stage_bytes(problem: Problem, team: int) -> int:
-    """At least the size of a Stage in templates/attention/decode/sm80_mma.h."""
-    rows = [part.head_dim // team * part.cache.dtype.itemsize for part in problem.parts]
-    pitches = [row if row <= 32 else math.ceil(row / 128) * 128 for row in rows]
-    return _TILE_KEYS * sum(pitches) + 256
+def tile_bytes(part: Cached, team: int = 1) -> int:
+    """Of 16 keys and their scales, as templates/attention/sm80_tiles.h holds them."""
+    row = part.row_bytes // team
+    unit = 32 if row <= 32 else 64 if row <= 64 else 128
+    pitch = row if part.is_transposed else math.ceil(row / unit) * unit
+    return _TILE_KEYS * (pitch + max(part.scale.blocks.head_dim if part.scale.blocks else 0, 4))

@@ -9,7 +9,7 @@ from ...formats import parse_formats
 from ...layout import PACKED, LayoutError, parse
 from ..arguments.caches import CacheArguments, resolve_caches
 from ..arguments.scales import Scale, resolve_scales
-from ..planning import CacheDtype, Call, Dynamic
+from ..planning import CacheDtype, Call, Dynamic, Operand
 from ..registry import fakes, op, op_into, plans
 from .launch import check_cache, check_query, launch_attention
 from .problem import Batch, Cached, Mask, Problem, Softmax
@@ -88,6 +88,8 @@ def attend(
     causal: bool = True,
     chunk: Dynamic | None = None,
     tree: Tensor | None = None,
+    prefixes: Tensor | None = None,
+    invariant: bool = False,
     key_factor: Tensor | None = None,
     value_factor: Tensor | None = None,
 ) -> Tensor:
@@ -99,6 +101,10 @@ def attend(
         tree: int64 [tokens]. Bit j says that this query sees its request's j-th new token. Its
             position is then the old length plus its set bits minus one. A request with more than
             64 new tokens ignores its entries, and is causal.
+        prefixes: what `find_prefixes` returned for this table and these lengths. Requests that
+            start with the same pages then read them together, which changes only the rounding.
+        invariant: makes a request's bits independent of the rest of the batch, and of where its
+            pages lie. It overrides `prefixes`.
 
     The other arguments, and the result, are those of `decode`.
     """
@@ -139,7 +145,13 @@ def _fake_decode(
 
 @plans(decode, decode_into, attend, attend_into)
 def plan_decode(
-    call: Call, batch: Batch, cache: CacheArguments, mask: Mask, softmax: Softmax
+    call: Call,
+    batch: Batch,
+    cache: CacheArguments,
+    mask: Mask,
+    softmax: Softmax,
+    prefixes: Operand | None = None,
+    invariant: bool = False,
 ) -> None:
     call.run_on_device_of(batch.query)
     head_dim = check_query(call, batch.query)
@@ -157,4 +169,5 @@ def plan_decode(
     nothing = replace(keys.narrow(0, 0), dtype=torch.int8 if keys.packing > 1 else keys.dtype)
     no_rope = Cached(nothing, Scale())
     is_any_mix = call.op.startswith("attend")
-    launch_attention(call, Problem(batch, key, no_rope, value, mask, softmax, is_any_mix))
+    problem = Problem(batch, key, no_rope, value, mask, softmax, is_any_mix, is_invariant=invariant)
+    launch_attention(call, problem, prefixes)

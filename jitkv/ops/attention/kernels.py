@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -35,19 +35,33 @@ class Kernel:
         return f"it does not take {lacking[0]}" if lacking else self.refusal(problem, target)
 
 
-def _operands_refusal(problem: Problem) -> str | None:
+def _operands_refusal(problem: Problem, target: Target) -> str | None:
     """What every kernel on tensor cores needs of the query and the cache."""
     dtype = problem.batch.query.dtype
     if dtype == torch.float32:
         return "the query is float32"
-    for cache in (part.cache for part in problem.parts):
-        if cache.dtype in FOUR_BIT_DTYPES:
-            return "the cache has 4 bits"
-        if cache.dtype not in (dtype, *LARGEST):
+    for part in problem.parts:
+        cache, may_be_transposed = part.cache, part is problem.value and not problem.is_latent
+        if cache.dtype not in (dtype, *LARGEST, *FOUR_BIT_DTYPES):
             return f"the query is {dtype_name(dtype)} and the cache {dtype_name(cache.dtype)}"
-        if cache.dim.inner > 1 or cache.dim.run(cache.dtype.itemsize) != cache.head_dim:
+        if part.is_transposed and (
+            not may_be_transposed or cache.packing > 1 or cache.dim.inner > 1
+        ):
             return "the cache's head dimension is not contiguous"
-        if cache.alignment(along=cache.dim) & 15:
+        if not part.copy_bytes:
+            return "the cache does not lie in vectors of 4 bytes or more, aligned to their size"
+        if cache.packing > 1 and (cache.head_dim % 64 or cache.head_dim > 256):
+            return "a 4-bit head does not have 64, 128, 192 or 256 dims"
+        if (scales := part.scale.blocks) and (scales.alignment(scales.dim) | scales.dim.run(1)) & 3:
+            return "nvfp4's scales are not contiguous and aligned to 4 bytes"
+    return _plain_rows_refusal(problem) if target.platform == "hip" else None
+
+
+def _plain_rows_refusal(problem: Problem) -> str | None:
+    for part in problem.parts:
+        if part.is_transposed or part.cache.dim.inner > 1 or part.cache.packing > 1:
+            return "the cache's rows are not contiguous values of 8 or 16 bits"
+        if part.copy_bytes != 16:
             return "the cache's rows do not start at multiples of 16 bytes"
     return None
 
@@ -66,33 +80,37 @@ def _no_tiles(problem: Problem) -> str:
 
 
 def _decode_refusal(problem: Problem, target: Target) -> str | None:
-    return _operands_refusal(problem) or (
+    return _operands_refusal(problem, target) or (
         None if configs.dim_warps(problem) else _no_tiles(problem)
     )
 
 
 def _prefill_refusal(problem: Problem, target: Target) -> str | None:
-    batch, caches = problem.batch, [part.cache for part in problem.parts]
+    batch = problem.batch
     if target.arch != "sm_90" or problem.is_latent:
         return "it is for separate K and V on SM90"
-    if batch.query_starts is None or not problem.expects_prefills:
+    if not problem.expects_prefills:
         return "the requests have few queries"
-    if len({cache.dtype.itemsize for cache in caches}) > 1:
-        return "only one of K and V is quantised"
-    if any(cache.head_dim > 256 or cache.head_dim * cache.dtype.itemsize % 16 for cache in caches):
-        return _no_tiles(problem)
+    for part in problem.parts:
+        if part.head_dim > 256 or part.head_dim % (16 if prefill_configs.converts(part) else 8):
+            return _no_tiles(problem)
     if batch.query.shape[0] * batch.query.shape[1] > MAX_COUNT:
         return f"the query has over {MAX_COUNT} rows"
-    return _operands_refusal(problem) or _query_refusal(problem)
+    return _operands_refusal(problem, target) or _query_refusal(problem)
 
 
 def _wide_refusal(problem: Problem, target: Target) -> str | None:
     dims = problem.key.head_dim, problem.rope.head_dim
     if target.arch != "sm_90" or not problem.is_latent or dims != (LATENT_DIM, ROPE_DIM):
         return f"it is for MLA rows of {LATENT_DIM} + {ROPE_DIM} on SM90"
-    if problem.group_heads * (2 if problem.batch.query_starts else 1) <= 32:
+    queries = 8 if problem.expects_prefills else 2 if problem.packs_queries else 1
+    if problem.group_heads * queries <= 32:
         return "the heads would fill too few of its rows"
-    return _operands_refusal(problem) or _query_refusal(problem)
+    return (
+        _operands_refusal(problem, target)
+        or _plain_rows_refusal(problem)
+        or _query_refusal(problem)
+    )
 
 
 CPU = Kernel("decode", compiles_mask_in=False)
@@ -122,6 +140,14 @@ def choose(call: Call, problem: Problem) -> Kernel:
     # The last of the tuned kernels takes the most, so its reason is the one to act on.
     _warn_once(f"jitkv: attention runs its slow kernel, without tensor cores, because {reason}")
     return PLAIN
+
+
+def can_prefill(call: Call, problem: Problem) -> bool:
+    """Whether there is a prefill kernel for the problem's query and cache."""
+    ragged = replace(problem.batch, query_starts=problem.batch.seq_lens)
+    prefill = replace(problem, batch=ragged, is_any_mix=True)
+    kernels = [kernel for kernel in TUNED if kernel.name == "prefill"]
+    return any(kernel.why_not(prefill, call.target) is None for kernel in kernels)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
-"""decode_mla: attention over latent rows, which are key and value at once."""
+"""decode_mla and decode_mla_sparse: attention over latent rows, which are key and value at once."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -9,10 +9,12 @@ from ...formats import parse_formats
 from ...layout import Geometry
 from ..arguments.caches import CacheArguments, resolve_caches
 from ..arguments.scales import resolve_scale
+from ..arguments.views import TableArguments
 from ..planning import CacheDtype, Call, Dynamic, Operand
 from ..registry import fakes, op, op_into, plans
 from .launch import check_cache, check_query, launch_attention
 from .problem import Batch, Cached, Mask, Problem, Softmax
+from .requests import check_count
 
 
 @op()
@@ -30,6 +32,7 @@ def decode_mla(
     page_offset: Dynamic = 0,
     scale: Tensor | None = None,
     query_starts: Tensor | None = None,
+    invariant: bool = False,
     tree: Tensor | None = None,
 ) -> Tensor:
     """`decode` where a key is a whole row of `cache`, and its value the first `latent_size` of it.
@@ -45,6 +48,7 @@ def decode_mla(
         softmax_scale: from the head size before absorption.
         scale: fp32, for an 8-bit cache, in any shape that `decode` takes.
         query_starts: int32 or int64 [requests + 1], as for `decode`.
+        invariant: makes a request's bits independent of the rest of the batch, as for `attend`.
         tree: int64 [tokens], which of its request's new tokens each query sees, as for `attend`.
 
     Returns:
@@ -52,27 +56,82 @@ def decode_mla(
     """
 
 
-decode_mla_into = op_into(decode_mla)
+@op()
+def decode_mla_sparse(
+    query: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    softmax_scale: float,
+    latent_size: int = 512,
+    layout: str = "BND",
+    layer: Dynamic = 0,
+    cache_dtype: CacheDtype = None,
+    scale: Tensor | None = None,
+    counts: Tensor | None = None,
+) -> Tensor:
+    """`decode_mla` where each query attends to a list of slots of its own.
+
+    Args:
+        indices: int32 or int64 [tokens, k], slots as `write` takes them. A negative one is skipped,
+            and one that is listed twice counts twice. An empty list gives zeros.
+        counts: int32 or int64 [tokens], how many entries of each list to read at most.
+
+    The other arguments, and the result, are those of `decode_mla`.
+    """
 
 
-@fakes(decode_mla)
+decode_mla_into, decode_mla_sparse_into = op_into(decode_mla), op_into(decode_mla_sparse)
+
+
+@fakes(decode_mla, decode_mla_sparse)
 def _fake_decode_mla(query: Tensor, latent_size: int) -> Tensor:
     return query.new_empty(*query.shape[:2], latent_size)
 
 
+@dataclass(frozen=True)
+class LatentCache:
+    cache: Operand
+    latent_size: Int
+    layout: str
+    layer: Int
+    cache_dtype: str | None
+    scale: Operand | None
+
+
 @plans(decode_mla, decode_mla_into)
 def plan_decode_mla(
-    call: Call,
-    batch: Batch,
-    mask: Mask,
-    softmax: Softmax,
-    cache: Operand,
-    latent_size: Int,
-    layout: str,
-    layer: Int,
-    cache_dtype: str | None,
-    scale: Operand | None,
+    call: Call, batch: Batch, mask: Mask, softmax: Softmax, latents: LatentCache, invariant: bool
 ) -> None:
+    problem = _problem(call, batch, mask, softmax, latents)
+    launch_attention(call, replace(problem, is_invariant=invariant))
+
+
+@plans(decode_mla_sparse, decode_mla_sparse_into)
+def plan_decode_mla_sparse(
+    call: Call,
+    query: Operand,
+    indices: Operand,
+    counts: Operand | None,
+    softmax: Softmax,
+    latents: LatentCache,
+    out: Operand | None = None,
+    lse: Operand | None = None,
+) -> None:
+    batch = Batch(query, counts, None, TableArguments(indices, 1, 0), out, lse)
+    problem = _problem(call, batch, Mask(), softmax, latents)
+    tokens, rows = query.shape[0], problem.key.cache
+    if indices.ndim != 2 or indices.shape[0] != tokens:
+        raise call.error(indices.name, f"shape [{tokens}, k]", list(indices.shape))
+    if counts and counts.shape != (tokens,):
+        raise call.error(counts.name, f"shape [{tokens}]", list(counts.shape))
+    check_count(call, latents.cache.name, "slots", rows.pages * rows.page_size)
+    launch_attention(call, replace(problem, is_sparse=True))
+
+
+def _problem(
+    call: Call, batch: Batch, mask: Mask, softmax: Softmax, latents: LatentCache
+) -> Problem:
+    cache, latent_size, layout, layer, cache_dtype, scale = vars(latents).values()
     call.run_on_device_of(batch.query)
     width = check_query(call, batch.query)
     if (formats := parse_formats(cache_dtype)) and formats[0].bits == 4:
@@ -92,7 +151,7 @@ def plan_decode_mla(
     else:
         rows, rope = _split_row(call, rows, int(latent_size))
     latent = Cached(rows, scaled)
-    launch_attention(call, Problem(batch, latent, Cached(rope, scaled), latent, mask, softmax))
+    return Problem(batch, latent, Cached(rope, scaled), latent, mask, softmax)
 
 
 def _split_row(call: Call, rows: Geometry, latent_size: int) -> tuple[Geometry, Geometry]:

@@ -1,5 +1,7 @@
 """The checks and the launch that the attention ops share."""
 
+from dataclasses import replace
+
 import torch
 
 from ...build.params import Params, Pointer
@@ -11,10 +13,12 @@ from ..arguments.views import cache_params, check_dtype, check_writable, rows_pa
 from ..planning import Call, Operand
 from . import kernels
 from .masks import check_mask, mask_params
+from .prefixes import check_prefixes, launch_with_prefixes
 from .problem import Cached, Problem, Softmax
-from .requests import check_count, request_params
+from .requests import MAX_COUNT, check_count, lse_params, request_params
 
 MAX_HEAD_SIZE = 2048
+_MOST_INVARIANT_DRAFTS = 8
 # Kernels hold these, and their quotient, in fp32.
 _LARGEST_SCALE, _LARGEST_CAP = 2.0**64, 2.0**32
 
@@ -35,12 +39,12 @@ def check_cache(call: Call, name: str, cache: Geometry) -> None:
     check_count(call, name, "pages", cache.pages)
 
 
-def launch_attention(call: Call, problem: Problem) -> None:
-    batch, cache = problem.batch, problem.key.cache
+def launch_attention(call: Call, problem: Problem, prefixes: Operand | None = None) -> None:
+    batch = problem.batch
     query, out, lse = batch.query, batch.out, batch.lse
-    requests = request_params(
-        call, batch.table, batch.seq_lens, batch.query_starts, cache.page_size
-    )
+    _request_params(call, problem)
+    if prefixes:
+        check_prefixes(call, prefixes, batch.requests)
     _check_problem(call, problem)
     check_mask(call, problem.mask, query.shape[0])
     _check_softmax(call, problem.softmax, query.shape[1])
@@ -54,6 +58,37 @@ def launch_attention(call: Call, problem: Problem) -> None:
         out = call.output(shape, query.dtype)
     if tokens == 0:
         return
+    problem = replace(problem, batch=replace(batch, out=out))
+    if problem.is_invariant and batch.query_starts and call.target.is_gpu:
+        # Which kernel serves a request must follow from its own size.
+        _launch(call, replace(problem, query_counts=(0, _MOST_INVARIANT_DRAFTS)))
+        _launch(call, replace(problem, query_counts=(_MOST_INVARIANT_DRAFTS + 1, MAX_COUNT)))
+    elif prefixes and _gains_from_prefixes(call, problem):
+        launch_with_prefixes(call, problem, prefixes, _launch)
+    else:
+        _launch(call, problem)
+
+
+def _gains_from_prefixes(call: Call, problem: Problem) -> bool:
+    mask = problem.mask
+    if problem.is_invariant or mask.window is not None or mask.chunk is not None:
+        return False
+    return problem.batch.requests > 1 and kernels.can_prefill(call, problem)
+
+
+def _request_params(call: Call, problem: Problem) -> Params:
+    batch, page_size = problem.batch, problem.key.cache.page_size
+    params = request_params(
+        call, batch.table, batch.seq_lens, batch.query_starts, page_size, problem.is_sparse
+    )
+    least, most = problem.query_counts
+    return {**params, "least_queries": least, "most_queries": most}
+
+
+def _launch(call: Call, problem: Problem) -> None:
+    batch, cache = problem.batch, problem.key.cache
+    query, out = batch.query, batch.out
+    assert out
 
     def constant(value: int) -> Int:
         """GPU kernels size their registers by these."""
@@ -63,7 +98,13 @@ def launch_attention(call: Call, problem: Problem) -> None:
 
     def cached_params(part: Cached) -> Params:
         by_block = bool(part.cache.scale_block) and kernel.scales_whole_blocks
+        copies = (
+            {"is_transposed": part.is_transposed, "copy_bytes": part.copy_bytes or 16}
+            if kernel.vector > 1
+            else {}
+        )
         return {
+            **copies,
             "head_dim": constant(part.head_dim),
             "cache": cache_params(call, part.cache),
             "scale": part.scale.params(call),
@@ -71,25 +112,27 @@ def launch_attention(call: Call, problem: Problem) -> None:
         }
 
     params = {
-        **requests,
-        "tokens": call.at_run_time(tokens),
+        **_request_params(call, problem),
+        "tokens": call.at_run_time(out.shape[0]),
         "pages": call.at_run_time(cache.pages),
         "page_size": constant(cache.page_size),
-        "query_heads": constant(heads),
+        "query_heads": constant(int(query.shape[1])),
         "kv_heads": constant(cache.heads),
         "is_ragged": constant(problem.batch.query_starts is not None),
         "is_latent": constant(problem.is_latent),
         "query": rows_params(call, query, kernel.vector),
         "out": rows_params(call, out, min(kernel.vector, kernel.out_vector)),
-        "lse": _lse_params(call, lse),
+        "lse": lse_params(call, batch.lse),
         "key": cached_params(problem.key),
         "rope": cached_params(problem.rope),
         "value": cached_params(problem.value),
+        **_prefix_params(call, problem),
         **_softmax_params(call, problem),
         **mask_params(call, problem.mask, kernel.compiles_mask_in and problem.mask.is_usual),
     }
     if kernel.configure:
-        params["config"] = kernel.configure(problem, call.target).params(call)
+        params["is_invariant"] = problem.is_invariant
+        params["config"] = kernel.configure(problem, call.target).params(call, problem)
     call.launch(kernel.name, params)
 
 
@@ -102,7 +145,7 @@ def _check_problem(call: Call, problem: Problem) -> None:
     if heads > MAX_HEADS:
         raise call.error(query.name, f"at most {MAX_HEADS} heads", heads)
     check_count(call, query.name, "tokens", tokens)
-    requests = problem.batch.seq_lens.shape[0]
+    requests = problem.batch.requests
     if problem.batch.query_starts is None and tokens != requests:
         expected = f"one token for each of {requests} requests, or query_starts"
         raise call.error(query.name, expected, f"{tokens} tokens")
@@ -127,15 +170,16 @@ def _check_result(call: Call, result: Operand, shape: tuple[Int, ...], dtype: to
     check_writable(call, result)
 
 
-def _lse_params(call: Call, lse: Operand | None) -> Params:
-    """With a null address if there is none: one binary serves both."""
-    token_stride, head_stride = lse.strides if lse else (0, 0)
-    return {
-        "address": Pointer(lse.address if lse else 0),
-        "token_stride": call.at_run_time(token_stride),
-        "head_stride": call.at_run_time(head_stride),
-        "dim_stride": 0,
+def _prefix_params(call: Call, problem: Problem) -> Params:
+    if not (part := problem.prefix_part):
+        return {}
+    prefixes = {
+        "is_shared": part.is_shared,
+        "denominators": Pointer(part.denominators),
+        "query_tokens": call.at_run_time(problem.batch.query.shape[0]),
+        **{name: Pointer(one.address) for name, one in part.lists.items()},
     }
+    return {"prefixes": prefixes}
 
 
 def _softmax_params(call: Call, problem: Problem) -> Params:

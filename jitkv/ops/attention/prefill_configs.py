@@ -6,10 +6,11 @@ import math
 from ...build.params import Params
 from ...build.target import Target
 from ..planning import Call
-from .problem import Problem
+from .configs import tile_bytes
+from .problem import Cached, Problem
 
 _SM90_SHARED_KIB = 227
-TUNING: dict = {}
+_SM90_L2_BYTES = 34 << 20  # that keys and values can count on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +29,15 @@ class PrefillConfig:
     least_split: float = 2.5
     light_rows: int = 64  # the most that a light request has for each KV head
     light_cost: float = 0.65  # of one of its steps
-    light_blocks: float = (
-        0.9  # the blocks that start on light items, as a part of their fair number
-    )
-    combine_blocks: int = 4  # for each split
+    # The blocks that start on light items, over their fair number.
+    light_blocks: float = 1.2
+    combine_quads: int = 1
     combine_loads: int = 8  # splits that one thread of the combine loads at once
     block_tiles: int = 1
     kv_warps: int = 1
     dim_warps: int = 1
 
-    def params(self, call: Call) -> Params:
+    def params(self, call: Call, problem: Problem) -> Params:
         fields = dataclasses.asdict(self)
         return fields | {
             name: call.at_run_time(fields[name]) for name in ("occupancy", "cached_keys")
@@ -47,16 +47,22 @@ class PrefillConfig:
 @dataclasses.dataclass(frozen=True)
 class Sm90Config(PrefillConfig):
     uses_tma: bool = False
-    staging_bytes: int = 0  # for the 8-bit codes that each producer warp has in flight
-    holds_query: bool = False  # in registers
-    overlaps: bool = True
-    takes_turns: bool = True
+    # For each producer warp of an operand that is converted on its way.
+    key_staging_bytes: int = 0
+    value_staging_bytes: int = 0
+    overlaps: bool = False  # whether a step's softmax runs beside the last step's P @ V
     producer_registers: int = 40
 
 
-def _suits_tma(problem: Problem) -> bool:
-    return all(
-        cache.dtype.itemsize == 2
+def converts(part: Cached) -> bool:
+    return part.cache.dtype.itemsize == 1 or part.is_transposed or part.cache.dim.inner > 1
+
+
+def _suits_tma(part: Cached) -> bool:
+    cache = part.cache
+    return (
+        not converts(part)
+        and part.copy_bytes == 16
         and cache.head_dim % 64 == 0
         and cache.page_size % 16 == 0
         and cache.token.inner == cache.dim.inner == 1
@@ -64,33 +70,28 @@ def _suits_tma(problem: Problem) -> bool:
         and 0 < cache.token.stride < 1 << 36
         and 0 < cache.page_stride < 1 << 40
         and cache.heads * cache.head.stride < 1 << 32
-        for cache in (problem.key.cache, problem.value.cache)
     )
 
 
 def sm90(problem: Problem, target: Target) -> Sm90Config:
-    key_dim, value_dim = (math.ceil(part.head_dim / 64) * 64 for part in problem.parts)
-    itemsize = problem.key.cache.dtype.itemsize
-    uses_tma = TUNING.get("uses_tma", _suits_tma(problem))
-    rows = TUNING.get("rows", 128)
-    wide = 80 if uses_tma else 64
-    step_keys = TUNING.get(
-        "step_keys",
-        wide
-        if value_dim > 128
-        else 128
-        if key_dim <= 128 or (itemsize == 2 and key_dim <= 192)
-        else 64,
-    )
+    parts = problem.parts
+    key_dim, value_dim = (math.ceil(part.head_dim / 64) * 64 for part in parts)
+    uses_tma = all(map(_suits_tma, parts))
+    # More consumers hide each other's softmax, but leave the producer only the registers for TMA.
+    rows = 128 if not uses_tma or value_dim > 128 else 256 if key_dim == value_dim == 64 else 192
     room = (_SM90_SHARED_KIB - 1) * 1024 - rows * key_dim * 2
+    # A group is two tiles of keys, and each operand has two warps.
+    groups = [(2 * tile_bytes(part) + 255) // 128 * 128 if converts(part) else 0 for part in parts]
+    is_roomy = value_dim <= 128 and room >= 128 * (key_dim + value_dim) * 4 + 4 * sum(groups)
+    step_keys = 96 if rows == 256 else 128 if is_roomy else 64
     stage_bytes = step_keys * (key_dim + value_dim) * 2
-    stages = min(room // stage_bytes, 4) if itemsize == 2 else 2
+    stages = 2 if any(groups) else min(room // stage_bytes, 4)
+    lookahead = (room - stages * stage_bytes) // (2 * sum(groups) or 1)
     heads = math.ceil(problem.group_heads / math.ceil(problem.group_heads / rows))
-    config = Sm90Config(
-        rows, heads, rows // heads, step_keys, stages, (34 << 20) // (key_dim + value_dim) // itemsize,
-        _SM90_SHARED_KIB, uses_tma=uses_tma,
-        staging_bytes=(room - stages * stage_bytes) // 64 * 16 if itemsize == 1 else 0,
-        holds_query=key_dim <= 128 and value_dim <= 128,
-        producer_registers=40 if uses_tma else 56,
+    return Sm90Config(
+        rows, heads, rows // heads, step_keys, stages,
+        cached_keys=_SM90_L2_BYTES // sum(part.row_bytes for part in parts),
+        shared_kib=_SM90_SHARED_KIB, light_cost=0.65 if rows == 128 else 0.45, uses_tma=uses_tma,
+        key_staging_bytes=lookahead * groups[0], value_staging_bytes=lookahead * groups[1],
+        overlaps=rows == 128, producer_registers=72 if rows == 128 else 32,
     )  # fmt: skip
-    return dataclasses.replace(config, **TUNING)

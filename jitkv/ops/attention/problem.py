@@ -8,6 +8,7 @@ from ...layout import Geometry
 from ..arguments.scales import Scale, ScaleKind
 from ..arguments.views import TableArguments
 from ..planning import Operand
+from .requests import MAX_COUNT
 
 # For each request and KV head, on average: up to here the decode kernels are the faster.
 _MOST_DECODE_ROWS = 32
@@ -26,11 +27,15 @@ class Feature(enum.Enum):
 @dataclass(frozen=True)
 class Batch:
     query: Operand
-    seq_lens: Operand
+    seq_lens: Operand | None  # None if every entry of the table counts
     query_starts: Operand | None
     table: TableArguments
     out: Operand | None = None  # None if the op returns a new tensor
     lse: Operand | None = None
+
+    @property
+    def requests(self) -> Int:
+        return (self.seq_lens or self.table.page_table).shape[0]
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,35 @@ class Cached:
         return self.cache.head_dim
 
     @property
+    def row_bytes(self) -> int:
+        return self.cache.dim.size * self.cache.dtype.itemsize
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its keys lie side by side in memory, and not its dims."""
+        cache, itemsize = self.cache, self.cache.dtype.itemsize
+        return cache.token.run(itemsize) > 1 and cache.dim.run(itemsize) == 1
+
+    @property
+    def copy_bytes(self) -> int:
+        """The size of the aligned vectors in which it lies along that axis: 16, 4, or else 0."""
+        cache, itemsize = self.cache, self.cache.dtype.itemsize
+        axis = cache.token if self.is_transposed else cache.dim
+        bits = cache.alignment(along=axis) | axis.run(itemsize) * itemsize
+        return 16 if not bits & 15 else 4 if not bits & 3 else 0
+
+    @property
     def has_paged_scale(self) -> bool:
         return self.scale.kind >= ScaleKind.PAGE
+
+
+@dataclass(frozen=True)
+class PrefixPart:
+    """One of the two launches that attend with shared prefixes."""
+
+    is_shared: bool  # or else it is for each request's own keys
+    denominators: Int  # the address at which it leaves them for the merge
+    lists: dict[str, Operand]
 
 
 @dataclass(frozen=True)
@@ -81,11 +113,26 @@ class Problem:
     mask: Mask
     softmax: Softmax
     is_any_mix: bool = False  # whether few tokens for each request may still hide a prefill
+    is_sparse: bool = False  # whether the table lists slots, and not pages
+    is_invariant: bool = False
+    query_counts: tuple[int, int] = (0, MAX_COUNT)  # of the requests that this launch serves
+    prefix_part: PrefixPart | None = None
 
     @property
     def expects_prefills(self) -> bool:
-        rows, requests = self.batch.query.shape[0] * self.group_heads, self.batch.seq_lens.shape[0]
-        return self.is_any_mix or rows > requests * _MOST_DECODE_ROWS
+        if self.batch.query_starts is None:
+            return False
+        if self.is_invariant:
+            return self.query_counts[0] > 0
+        rows = self.batch.query.shape[0] * self.group_heads
+        return self.is_any_mix or rows > self.batch.requests * _MOST_DECODE_ROWS
+
+    @property
+    def packs_queries(self) -> bool:
+        """Whether a decode kernel's tile may hold several. That would change a lone one's bits."""
+        return self.batch.query_starts is not None and (
+            self.expects_prefills or not self.is_invariant
+        )
 
     @property
     def is_latent(self) -> bool:

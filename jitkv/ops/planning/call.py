@@ -88,6 +88,11 @@ class Call:
             strides.insert(0, strides[0] * size)
         return Operand("out", dtype, self.device, address, tuple(shape), tuple(strides))
 
+    def scratch(self, size: Int) -> Int:
+        """The address of the call's one buffer, through which its launches pass results."""
+        register = self.program.sym(size).register
+        return self.program.emit(0, Opcode.SCRATCH, register, register)
+
     def launch(self, kernel: str, params: Params, table: Sequence[Int] = ()) -> None:
         """Adds a run of a kernel in build/kernels.py, which finds `table` in its Context."""
         members, words = split_params(params, self.program)

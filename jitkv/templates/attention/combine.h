@@ -1,95 +1,169 @@
-// Combines the KV splits of a Q tile, by their denominators.
+// Combines the KV splits of a Q tile, within the launch that makes them.
+//
+// Once a block has no other work, it counts the splits that it stored, waits for each tile's last split,
+// and combines its own share of the rows. No wait is without end: a block that
+// cannot wait leaves a mark, and the one that brings the last split then combines every share.
 #pragma once
+#include "attention/counters.h"
 #include "attention/epilogue.h"
 
 namespace jitkv {
 
-// Where a Q tile's splits are, and which of the output's rows they make.
-struct alignas(16) SplitInfo {
-  int first, splits, first_row, queries;
-};
-
-// A mean of quads, weighted by their denominators.
+// A mean of kQuads quads of one row, weighted by their denominators.
+template <int kQuads>
 struct WeightedMean {
-  Quad sum;
-  float max, total;
+  Quad sums[kQuads] = {};
+  float max = kLowestScore, total = 0;
 
-  template <int N>
-  JITKV_DEVICE void add(const WeightedMean (&others)[N]) {
-    float peak = max;
-    JITKV_UNROLL
-    for (int i = 0; i < N; ++i) peak = fmaxf(peak, others[i].max);
+  JITKV_DEVICE void move_max(float peak) {
     const float rescale = fast_exp2(max - peak);
-    *this = {sum * rescale, peak, total * rescale};
     JITKV_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const float weight = fast_exp2(others[i].max - peak);
-      sum = sum + others[i].sum * weight, total += others[i].total * weight;
+    for (Quad& sum : sums) sum = sum * rescale;
+    max = peak, total *= rescale;
+  }
+
+  // Over the lanes that lie a multiple of `stride` apart.
+  JITKV_DEVICE void join_lanes(uint32_t stride) {
+    float peak = max;
+    for (uint32_t mask = stride; mask < kWarpSize; mask *= 2) peak = fmaxf(peak, shuffle_xor(peak, mask));
+    move_max(peak);
+    for (uint32_t mask = stride; mask < kWarpSize; mask *= 2) {
+      const auto other = [&](float x) { return shuffle_xor(x, mask); };
+      JITKV_UNROLL
+      for (Quad& sum : sums) sum = sum + Quad{other(sum.x), other(sum.y), other(sum.z), other(sum.w)};
+      total += other(total);
     }
   }
 };
 
-constexpr int kCombineThreads = 256;
+// A Q tile of which this block made the splits [from, to).
+struct SplitTile {
+  uint32_t first_slot, splits, from, to;
+  int first_row, queries;
+  uint32_t head_group, counter;
+};
 
-JITKV_DEVICE uint32_t ceil_log2(uint32_t x) { return floor_log2(2 * x - 1); }
+// What a block has yet to combine, in shared memory. One thread fills it.
+struct PendingTiles {
+  static constexpr uint32_t kMost = 8;
+  Counters counters;
+  uint32_t count;
+  SplitTile tiles[kMost];
 
-// This block is number `rank` of the (splits - 1) * combine_blocks that share the tile's quads, so
-// it loads about as much whether there are two splits or hundreds. partial_of(i) gives split
-// min(i, splits - 1), and `group` says which head tiles they hold.
-template <class T, class PartialOf>
-JITKV_DEVICE void combine_splits(const typename T::Params& p, SplitInfo info, uint32_t group, uint32_t rank,
-                                 PartialOf partial_of) {
-  constexpr int kLoads = T::Config::combine_loads, kBlocks = T::Config::combine_blocks;
-  constexpr int kRowQuads = T::kRowQuads;
-  constexpr WeightedMean kEmpty = {{}, kLowestScore, 0};
-  __shared__ WeightedMean means[kCombineThreads];
-  const uint32_t quads = info.queries * T::kTileHeads * T::kBlockTiles * kRowQuads;
-  const uint32_t share_bits = greater<int>(ceil_log2(quads) - floor_log2((info.splits - 1) * kBlocks), 3);
-  const uint32_t end = lesser((rank + 1) << share_bits, quads);
-  // Neighbouring threads take neighbouring quads; threads `width` apart take turns over the splits.
-  const uint32_t thread_bits = floor_log2(kCombineThreads);
-  const uint32_t turn_bits =
-      lesser<int>(greater<int>(thread_bits - share_bits, 0), ceil_log2(ceil_div(info.splits, kLoads)));
-  const uint32_t turns = 1 << turn_bits, width = kCombineThreads >> turn_bits;
-  const uint32_t turn = threadIdx.x >> (thread_bits - turn_bits);
+  JITKV_DEVICE void add(const SplitTile& tile) { tiles[count++] = tile; }
+};
 
-  for (uint32_t first = rank << share_bits; first < end; first += width) {
-    const uint32_t quad = first + (threadIdx.x & (width - 1)), line = quad / kRowQuads;
-    const uint32_t row = line / T::kBlockTiles;
-    const typename T::HeadTile heads{int(group * T::kBlockTiles + line % T::kBlockTiles)};
-    const bool exists = quad < end && heads.has(row, {info.first_row, info.queries, 0});
-    WeightedMean mean = kEmpty;
-    for (uint32_t next = turn; exists && next < info.splits; next += kLoads * turns) {
-      WeightedMean loaded[kLoads];
-      JITKV_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
-        // A split past the last reads that one again and gets no weight: this needs no branch.
-        const uint32_t split = next + i * turns;
-        const auto& partial = partial_of(split);
-        const auto [max, sum] = partial.denominators[line];
-        loaded[i] = {partial.load(quad) * sum, split < info.splits ? max : -bits_float(kInfinityBits), sum};
-      }
-      mean.add(loaded);
+// For kThreads threads, which meet at sync().
+template <class T, class Partial, int kThreads>
+class SplitCombiner {
+  using P = typename T::Params;
+  static constexpr uint32_t kGaveUp = 1 << 16;
+  // Each takes about half a microsecond. A block that has not entered may need this one's place.
+  static constexpr int kMostPolls = 4096, kPollsForEntry = 4;
+
+ public:
+  // `warp` counts among those threads, and must be known to be uniform.
+  JITKV_DEVICE explicit SplitCombiner(uint32_t warp) : warp_(warp) {}
+
+  // Split i of a tile is partials[slot_of(tile, i)]. A block may wait only if it has no work left.
+  JITKV_DEVICE void run(const P& p, PendingTiles& pending, const Partial* partials, bool may_wait, auto slot_of,
+                        auto sync) const {
+    sync();
+    const uint32_t count = pending.count;
+    if (count == 0) return;
+    if (warp_ == 0) {
+      SplitTile& tile = pending.tiles[lane_ % PendingTiles::kMost];
+      const bool is_complete = lane_ >= count || arrive(tile, pending.counters);
+      sync_warp();  // no lane waits before all have arrived
+      if (!is_complete) wait(tile, pending.counters, may_wait);
+      sync_warp();
     }
-    // Four turns become one at each level.
-    for (uint32_t left = turns; left > 1; left = ceil_div<uint32_t>(left, 4)) {
-      const uint32_t kept = ceil_div<uint32_t>(left, 4);
-      if (turn >= kept && turn < left) means[threadIdx.x] = mean;
-      __syncthreads();
-      if (turn >= kept) continue;
-      WeightedMean others[3];
-      JITKV_UNROLL
-      for (int i = 1; i < 4; ++i) others[i - 1] = i * kept < left ? means[threadIdx.x + i * kept * width] : kEmpty;
-      mean.add(others);
+    sync();
+#pragma unroll 1
+    for (uint32_t i = 0; i < count; ++i) {
+      const SplitTile tile = pending.tiles[i];
+      const auto partial_of = [&](uint32_t split) -> const Partial& { return partials[slot_of(tile, split)]; };
+      // Either way a thread has many loads in flight at once.
+      if (kWide > 1 && tile.splits <= 4) combine<kWide, 4>(p, tile, partial_of);
+      else combine<lesser<int>(kWide, T::Config::combine_quads), T::Config::combine_loads>(p, tile, partial_of);
     }
-    if (exists && turn == 0) {
-      const int token = info.first_row + T::query_of(row), head = heads.head(row);
-      store_output(p, token, head, quad % kRowQuads * 4,
-                   mean.sum * (mean.total == 0 ? 0 : fast_reciprocal(mean.total)));
-      if (quad % kRowQuads == 0) store_lse(p, token, head, {mean.max, mean.total});
-    }
-    if (turns > 1) __syncthreads();
   }
-}
+
+ private:
+  static constexpr int kWide = T::kRowQuads % 4 == 0 && Partial::kQuads >= 4 * kThreads ? 4 : 1;
+
+  // Returns whether these were the tile's last splits.
+  static JITKV_DEVICE bool arrive(SplitTile& tile, const Counters& counters) {
+    const uint32_t own = tile.to - tile.from;
+    const uint32_t state = own + (own == tile.splits ? 0 : atomic_add_acq_rel(counters[tile.counter], own));
+    if (state % kGaveUp != tile.splits) return false;
+    if (state >= kGaveUp) tile.from = 0, tile.to = tile.splits;
+    return true;
+  }
+
+  static JITKV_DEVICE void wait(SplitTile& tile, const Counters& counters, bool may_wait) {
+    uint32_t* const counter = counters[tile.counter];
+#pragma unroll 1
+    for (int poll = 1; may_wait && poll <= kMostPolls; ++poll) {
+      if (load_acquire(counter) % kGaveUp == tile.splits) return;
+      if (poll == kPollsForEntry && !counters.have_all_entered()) break;
+    }
+    if (atomic_add_acq_rel(counter, kGaveUp) % kGaveUp != tile.splits) tile.to = tile.from;
+  }
+
+  // A thread takes kQuads quads of a row, and loads kLoads splits of them at once. Where there are more,
+  // the lanes of a warp take turns, as many as leave each a whole sector. The order of the sums follows from the number
+  // of splits alone.
+  template <int kQuads, int kLoads>
+  JITKV_DEVICE void combine(const P& p, const SplitTile& tile, auto partial_of) const {
+    constexpr uint32_t kRowThreads = T::kRowQuads / kQuads;
+    const uint32_t turn_bits =
+        lesser(floor_log2(2 * ceil_div<uint32_t>(tile.splits, kLoads) - 1), floor_log2(sizeof(Partial::quads[0])));
+    const uint32_t turns = 1 << turn_bits, width = kWarpSize >> turn_bits;
+    const uint32_t turn = lane_ >> floor_log2(width);
+    const uint32_t size = tile.queries * T::kTileHeads * T::kBlockTiles * kRowThreads;
+    const uint32_t share = 4 * ceil_div(size, 4 * tile.splits), end = lesser(tile.to * share, size);
+#pragma unroll 1
+    for (uint32_t first = tile.from * share + warp_ * width; first < end; first += kThreads >> turn_bits) {
+      const uint32_t index = first + (lane_ & (width - 1)), line = index / kRowThreads, row = line / T::kBlockTiles;
+      const auto column = [&](int q) { return index % kRowThreads + q * kRowThreads; };
+      const typename T::HeadTile heads{int(tile.head_group * T::kBlockTiles + line % T::kBlockTiles)};
+      const bool exists = index < end && heads.has(row, {tile.first_row, tile.queries});
+      WeightedMean<kQuads> mean;
+#pragma unroll 1
+      for (uint32_t next = turn; exists && next < tile.splits; next += kLoads * turns) {
+        Denominator denominators[kLoads];
+        Quad quads[kLoads][kQuads];
+        float peak = mean.max;
+        JITKV_UNROLL
+        for (int i = 0; i < kLoads; ++i) {
+          // A split past the last reads that one again and gets no weight: this needs no branch.
+          const Partial& partial = partial_of(lesser(next + i * turns, tile.splits - 1));
+          denominators[i] = partial.denominators[line], peak = fmaxf(peak, denominators[i].max);
+          JITKV_UNROLL
+          for (int q = 0; q < kQuads; ++q) quads[i][q] = partial.load(line, column(q));
+        }
+        mean.move_max(peak);
+        JITKV_UNROLL
+        for (int i = 0; i < kLoads; ++i) {
+          const float weight =
+              (next + i * turns < tile.splits) * denominators[i].sum * fast_exp2(denominators[i].max - peak);
+          JITKV_UNROLL
+          for (int q = 0; q < kQuads; ++q) mean.sums[q] = mean.sums[q] + quads[i][q] * weight;
+          mean.total += weight;
+        }
+      }
+      if (turns > 1) mean.join_lanes(width);
+      if (!exists || turn) continue;
+      const int token = tile.first_row + T::query_of(row), head = heads.head(row);
+      const float factor = mean.total == 0 ? 0 : fast_reciprocal(mean.total);
+      JITKV_UNROLL
+      for (int q = 0; q < kQuads; ++q) store_output(p, token, head, 4 * column(q), mean.sums[q] * factor);
+      if (column(0) == 0) store_lse(p, token, head, {mean.max, mean.total});
+    }
+  }
+
+  const uint32_t warp_, lane_ = threadIdx.x % kWarpSize;
+};
 
 }  // namespace jitkv

@@ -25,17 +25,19 @@ struct alignas(8) Denominator {
 // head tiles.
 template <class T, int kLines = T::kUsedRows * T::kBlockTiles>
 struct alignas(64) Fp32Partial {
-  Quad quads[kLines * T::kRowQuads];
+  static constexpr int kQuads = kLines * T::kRowQuads;
+  Quad quads[kQuads];
   Denominator denominators[kLines];
 
-  JITKV_DEVICE Quad load(uint32_t quad) const { return quads[quad]; }
+  JITKV_DEVICE Quad load(uint32_t line, uint32_t column) const { return quads[line * T::kRowQuads + column]; }
 };
 
 // The same in half the bytes, with a scale for each warp's share of a line.
 template <class T, int kLines = T::kUsedRows * T::kBlockTiles>
 struct alignas(64) Fp16Partial {
   using Halves = Pack<Format::kFloat16, 4>;
-  AlignedWords<2> quads[kLines * T::kRowQuads];
+  static constexpr int kQuads = kLines * T::kRowQuads;
+  AlignedWords<2> quads[kQuads];
   Denominator denominators[kLines];
   float scales[kLines * T::kDimWarps];
 
@@ -58,10 +60,11 @@ struct alignas(64) Fp16Partial {
     quads[quad] = {{halves.words[0], halves.words[1]}};
   }
 
-  JITKV_DEVICE Quad load(uint32_t quad) const {
-    const AlignedWords<2> stored = quads[quad];
+  JITKV_DEVICE Quad load(uint32_t line, uint32_t column) const {
+    const AlignedWords<2> stored = quads[line * T::kRowQuads + column];
     const Floats<4> values = to_floats(Halves{{stored.words[0], stored.words[1]}});
-    return Quad{values[0], values[1], values[2], values[3]} * scales[quad / T::kWarpQuads];
+    return Quad{values[0], values[1], values[2], values[3]} *
+           scales[line * T::kDimWarps + (T::kDimWarps > 1 ? column / T::kWarpQuads : 0)];
   }
 };
 
@@ -85,19 +88,27 @@ JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad qu
   }
 }
 
-JITKV_DEVICE void store_lse(const auto& p, int token, int head, Denominator denominator) {
+template <class P>
+JITKV_DEVICE Denominator& denominator_at(char* address, int token, int head) {
+  return reinterpret_cast<Denominator*>(address)[int64_t(token) * P::query_heads + head];
+}
+
+template <class P>
+JITKV_DEVICE void store_lse(const P& p, int token, int head, Denominator denominator) {
+  if constexpr (kHasPrefixes<P>) denominator_at<P>(p.prefixes.denominators, token, head) = denominator;
   if (p.lse.address) at<float>(row_address(p.lse, token, head)) = denominator.log2() * kLn2;
 }
 
 // Rows that belong to no request, as in a padded graph, read as an empty request does.
 template <class T, int kThreads, class P>
-JITKV_DEVICE void clear_unowned_rows(const P& p) {
+JITKV_DEVICE void clear_unowned_rows(const P& p, uint32_t thread) {
   constexpr int kRowQuads = T::kRowQuads;
+  if (kReadsPrefixes<P>) return;
   const int64_t first = lesser(greater<int64_t>(load_index(p.starts, 0), 0), p.tokens);
   const int64_t owned = lesser(greater(load_index(p.starts, p.requests), first), p.tokens) - first;
   for (int64_t i = blockIdx.x; i < p.tokens - owned; i += gridDim.x) {
     const int token = i < first ? i : i + owned;
-    for (uint32_t quad = threadIdx.x; quad < P::query_heads * kRowQuads; quad += kThreads) {
+    for (uint32_t quad = thread; quad < P::query_heads * kRowQuads; quad += kThreads) {
       store_output(p, token, quad / kRowQuads, quad % kRowQuads * 4, {});
       if (quad % kRowQuads == 0) store_lse(p, token, quad / kRowQuads, {});
     }

@@ -33,16 +33,21 @@ struct KvSplit {
   bool is_whole;  // or else the combine kernel joins it with the queries' other splits
 };
 
-// One lane's look-up of a page, asked for ahead of its use.
+// The keys that one entry of the table stands for. In sparse attention the table is lists of slots.
+template <class P>
+constexpr uint32_t kEntryKeys = P::is_sparse ? 1 : P::page_size;
+
+// One lane's look-up of a page or a slot, asked for ahead of its use.
 template <class P>
 class PageLookup {
  public:
-  JITKV_DEVICE PageLookup(const P& p, int request) : p_(p), row_(p.table.address + request * p.table.row_stride) {}
+  JITKV_DEVICE PageLookup(const P& p, int request)
+      : p_(p), row_(p.table.address + table_row(p, request) * p.table.row_stride) {}
 
   // The two halves stay apart until they are used: joining them would wait for the load.
   JITKV_DEVICE void request(uint32_t key, bool is_wanted) {
     if ((is_wanted_ = is_wanted)) {
-      char* const entry = row_ + key / uint32_t(P::page_size) * p_.table.column_stride;
+      char* const entry = row_ + key / kEntryKeys<P> * p_.table.column_stride;
       low_ = at<uint32_t>(entry), high_ = at<int32_t>(entry + p_.table.bytes - 4);
     }
   }
@@ -50,7 +55,8 @@ class PageLookup {
   // -1 if none was wanted, or if the entry is bad.
   JITKV_DEVICE int page(FaultSink errors) const {
     const int64_t entry = p_.table.bytes == 8 ? int64_t(high_) << 32 | low_ : high_;
-    return is_wanted_ ? checked_page(p_, entry, [&](Fault fault, int64_t value) { report(errors, fault, value); }) : -1;
+    const auto note = [&](Fault fault, int64_t value) { report(errors, fault, value); };
+    return !is_wanted_ ? -1 : P::is_sparse ? checked_slot(p_, entry, note) : checked_page(p_, entry, note);
   }
 
  private:
@@ -68,7 +74,7 @@ class PagedKvSource {
  public:
   static constexpr uint32_t kPageSize = P::page_size;
   // An aligned run of this many keys lies within one page and one tile.
-  static constexpr uint32_t kRunKeys = (kPageSize | kTileKeys) & -(kPageSize | kTileKeys);
+  static constexpr uint32_t kRunKeys = (kEntryKeys<P> | kTileKeys) & -(kEntryKeys<P> | kTileKeys);
   static constexpr uint32_t kTileRuns = kTileKeys / kRunKeys, kBatchTiles = kWarpSize / kTileRuns;
 
   struct Tile {
@@ -83,7 +89,17 @@ class PagedKvSource {
     // Every lane must call this. The place means nothing unless has(key).
     JITKV_DEVICE Place place(uint32_t key) const {
       if (kIsInOnePage) return {page, first_key % kPageSize + key};
-      return {shuffle(page, first_lane + key / kRunKeys), (first_key + key) % kPageSize};
+      const uint32_t entry = shuffle(page, first_lane + key / kRunKeys);
+      if (P::is_sparse) return {entry / kPageSize, entry % kPageSize};
+      return {entry, (first_key + key) % kPageSize};
+    }
+
+    // The same for the row of `key + further`, where `further` is a constant.
+    JITKV_DEVICE char* row(const auto& cache, uint32_t head, uint32_t key, uint32_t further) const {
+      // Within a page the rows lie a constant apart, which saves most of the address arithmetic.
+      if (kIsInOnePage && cache.token.inner == 1)
+        return cache_address(cache, place(key), head) + further * cache.token.stride;
+      return cache_address(cache, place(key + further), head);
     }
   };
 

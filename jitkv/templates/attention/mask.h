@@ -99,7 +99,7 @@ struct Mask {
       if (chunk_start(first) > 0) sink_end = 0;
       begin = greater(begin, chunk_start(first)), end = lesser(end, chunk_start(in_last_chunk) + int(p.chunk));
     }
-    return {lesser(sink_end, begin), begin, end};
+    return {lesser(sink_end, begin), kHasPrefixes<P> ? greater(begin, request.shared_keys) : begin, end};
   }
 };
 

@@ -5,6 +5,11 @@
 //   tokens, requests, pages, page_size, query_heads, kv_heads
 //   table                 [requests, columns] of pages
 //   lengths               [requests]: keys, the queries' own included
+//   has_lengths           or else every request has `longest` keys
+//   is_sparse             whether the table lists slots, and not pages
+//   least_queries, most_queries    a request with another number belongs to another launch
+//   is_invariant          whether a request's bits may depend on nothing but itself
+//   prefixes              only in the two launches of ops/attention/prefixes.py
 //   longest               the most keys that a row of the table can name
 //   is_ragged             whether requests have any number of queries, or one each
 //   starts                [requests + 1]: each request's first row, if ragged

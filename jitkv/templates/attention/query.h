@@ -1,23 +1,35 @@
 // Prepares a query for keys of another format.
 #pragma once
-#include "common/gpu.h"
+#include "attention/params.h"
+#include "common/hadamard.h"
 
 namespace jitkv {
 
-// A row of bf16 pairs, held by four lanes kLaneStride apart, becomes fp16 after a shift of its largest
-// value to 2^14: exact down to 2^-31 of that value. Returns what undoes the shift.
-template <int kLaneStride, int kWords>
-JITKV_DEVICE float shift_to_fp16(uint32_t (&words)[kWords]) {
-  const auto low = [&](int w) { return bits_float(words[w] << 16); };
-  const auto high = [&](int w) { return bits_float(words[w] & 0xffff0000u); };
-  float largest = 0x1p-100f;
+template <class T, Format kTo>
+constexpr bool kConvertsQuery = kTo != T::Query::format || CodecOf<typename T::Key>::kIsInt4;
+
+// A row of pairs, which four lanes kLaneStride apart hold in turns of kVector dims, takes the format kTo
+// and the keys' rotation. For fp16 its largest value is shifted to 2^14, which keeps bf16 exact down
+// to 2^-31 of that value. Returns what undoes the shift.
+template <class T, Format kTo, int kVector, int kLaneStride, int kWords>
+JITKV_DEVICE float convert_query(uint32_t (&words)[kWords]) {
+  float x[2 * kWords], shift = 1.f, undo = 1.f;
   JITKV_UNROLL
-  for (int w = 0; w < kWords; ++w) largest = fmaxf(largest, fmaxf(fabsf(low(w)), fabsf(high(w))));
-  const uint32_t exponent = float_bits(max_over_lanes<4, kLaneStride>(largest)) >> 23;
-  const float shift = bits_float((254 + 14 - exponent) << 23);
+  for (int w = 0; w < kWords; ++w) {
+    const Floats<2> pair = to_floats(Pack<T::Query::format, 2>{{words[w]}});
+    x[2 * w] = pair[0], x[2 * w + 1] = pair[1];
+  }
+  if constexpr (CodecOf<typename T::Key>::kIsInt4) hadamard<hadamard_order(T::kKeyDims), kVector, 4, kLaneStride>(x);
+  if constexpr (kTo == Format::kFloat16) {
+    float largest = 0x1p-100f;
+    JITKV_UNROLL
+    for (float value : x) largest = fmaxf(largest, fabsf(value));
+    const uint32_t exponent = float_bits(max_over_lanes<4, kLaneStride>(largest)) >> 23;
+    shift = bits_float((254 + 14 - exponent) << 23), undo = bits_float((exponent - 14) << 23);
+  }
   JITKV_UNROLL
-  for (int w = 0; w < kWords; ++w) words[w] = Hardware<Format::kFloat16>::encode(low(w) * shift, high(w) * shift);
-  return bits_float((exponent - 14) << 23);
+  for (int w = 0; w < kWords; ++w) words[w] = Hardware<kTo>::encode(x[2 * w] * shift, x[2 * w + 1] * shift);
+  return undo;
 }
 
 }  // namespace jitkv

@@ -96,8 +96,8 @@ struct OnlineSoftmax {
   JITKV_DEVICE bool exponentiate(const auto& p, const float (&key_scales)[kRows], Scores& scores,
                                  float (&factors)[kRows], auto mask) {
     constexpr float kHeadroom = F == Format::kFloat16 ? 7.f : 0.f;  // a lift, as part of `row_max`
-    float scales[kRows], peaks[kRows];
-    bool is_plain = !(p.softcap > 0), is_huge = false;
+    float scales[kRows];
+    bool is_plain = !(p.softcap > 0);
     JITKV_UNROLL
     for (int j = 0; j < kRows; ++j) {
       scales[j] = key_scales[j] * (p.softmax_scale * kLog2E);
@@ -108,22 +108,8 @@ struct OnlineSoftmax {
       for (int j = 0; j < kRows; ++j) to_logits(p, key_scales[j], scores[j]), scales[j] = 1.f;
     }
     mask();
-    JITKV_UNROLL
-    for (int j = 0; j < kRows; ++j) {
-      peaks[j] = max_of<kKeys>([&](int i) { return scores[j][i]; });
-      is_huge |= fabsf(peaks[j] * scales[j]) > 0x1p16f && peaks[j] > kLowestScore;
-    }
-    // A multiply-add keeps what the rounding of a huge maximum lost, which could overflow.
-    if (ballot(is_huge)) {
-      JITKV_UNROLL
-      for (int j = 0; j < kRows; ++j) {
-        JITKV_UNROLL
-        for (float& score : scores[j]) score *= scales[j];
-        peaks[j] *= scales[j], scales[j] = 1.f;
-      }
-    }
-    const bool has_moved = update_max([&](int j) { return fmaf(peaks[j], scales[j], -kHeadroom); },
-                                      [&](int j, float factor) { factors[j] = factor; });
+    const bool has_moved =
+        !(is_settled_ && stays_below_max(scores, scales, kHeadroom)) && follow_max(scores, scales, kHeadroom, factors);
     JITKV_UNROLL
     for (int j = 0; j < kRows; ++j) {
       JITKV_UNROLL
@@ -148,6 +134,49 @@ struct OnlineSoftmax {
   }
 
   static JITKV_DEVICE Denominator denominator(float max, float sum) { return {max, sum * (1.f / (1 << kLiftBits))}; }
+
+ private:
+  static constexpr float kHuge = 0x1p16f;
+
+  // One instruction compares three integers, and that bounds floats too if the bound is not negative.
+  JITKV_DEVICE bool stays_below_max(const Scores& scores, const float (&scales)[kRows], float headroom) const {
+    bool is_outgrown = false;
+    JITKV_UNROLL
+    for (int j = 0; j < kRows; ++j) {
+      int bounds[2] = {};
+      JITKV_UNROLL
+      for (int i = 0; i < kKeys; ++i) bounds[i / 2 % 2] = greater<int>(bounds[i / 2 % 2], float_bits(scores[j][i]));
+      is_outgrown |= !(fmaf(bits_float(greater(bounds[0], bounds[1])), scales[j], -row_max[j]) <= kSlack + headroom);
+    }
+    return !ballot(is_outgrown);
+  }
+
+  JITKV_DEVICE bool follow_max(Scores& scores, float (&scales)[kRows], float headroom, float (&factors)[kRows]) {
+    float peaks[kRows];
+    bool is_huge = false, is_unsettled = false;
+    JITKV_UNROLL
+    for (int j = 0; j < kRows; ++j) {
+      peaks[j] = max_of<kKeys>([&](int i) { return scores[j][i]; });
+      is_huge |= fabsf(peaks[j] * scales[j]) > kHuge && peaks[j] > kLowestScore;
+    }
+    // A multiply-add keeps what the rounding of a huge maximum lost, which could overflow.
+    if (ballot(is_huge)) {
+      JITKV_UNROLL
+      for (int j = 0; j < kRows; ++j) {
+        JITKV_UNROLL
+        for (float& score : scores[j]) score *= scales[j];
+        peaks[j] *= scales[j], scales[j] = 1.f;
+      }
+    }
+    const bool has_moved = update_max([&](int j) { return fmaf(peaks[j], scales[j], -headroom); },
+                                      [&](int j, float factor) { factors[j] = factor; });
+    JITKV_UNROLL
+    for (float max : row_max) is_unsettled |= !(max >= -(kSlack + headroom) && max < kHuge / 2);
+    is_settled_ = !ballot(is_unsettled);
+    return has_moved;
+  }
+
+  bool is_settled_ = false;  // whether stays_below_max() can succeed
 };
 
 }  // namespace jitkv

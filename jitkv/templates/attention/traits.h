@@ -52,7 +52,7 @@ struct Traits {
              (kGroupHeads % kTileHeads == 0 || head_in_group(row) < kGroupHeads);
     }
     JITKV_DEVICE char* query_address(const P& p, QueryTile queries, int row, uint32_t dim = 0) const {
-      return row_address(p.query, queries.first_row + query_of(row), head(row), dim);
+      return row_address(p.query, query_row(p, queries.first_row + query_of(row)), head(row), dim);
     }
   };
 };

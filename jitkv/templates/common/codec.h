@@ -41,6 +41,12 @@ struct Codec {
     return scale_in_row(cache_address(cache, place, head), dim / greater(kScaleBlock, 1));
   }
 
+  // Of the 4-byte scale that goes with a row's dims from `dim` on.
+  static JITKV_DEVICE char* row_scale_address(const Cache& cache, const auto& given, Place place, uint32_t head,
+                                              uint32_t dim) {
+    return kHasBlockScales ? scale_address(cache, place, head, dim) : jitkv::scale_address(given, place, head);
+  }
+
   // What the codes from `dim` to the end of its block are multiplied by.
   static JITKV_DEVICE float scale_of(const Cache& cache, const auto& given, Place place, uint32_t head, uint32_t dim) {
     return kHasBlockScales ? at<float>(scale_address(cache, place, head, dim)) : load_scale(given, place, head);

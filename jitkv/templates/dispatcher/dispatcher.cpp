@@ -50,14 +50,14 @@ class Op {
     Words signature, registers;
     for (const c10::IValue& argument : arguments) append_signature(argument, signature);
 
-    at::Tensor output;
+    at::Tensor output, scratch;
     const auto known = plans();
     const Plan* plan = nullptr;
     // A new fault takes the slow path once, because only Python can raise a Python warning.
     if (!fault_log.has_new_fault()) {
       for (const auto& candidate : *known) {
         if (c10::IntArrayRef(candidate->signature).equals(signature) &&
-            candidate->evaluate(arguments, registers, output)) {
+            candidate->evaluate(arguments, registers, output, scratch)) {
           plan = candidate.get();
           break;
         }
@@ -69,7 +69,7 @@ class Op {
       fresh->signature.assign(signature.begin(), signature.end());
       fresh->written = written_arguments(handle.schema());
       fresh->overlaps = OverlapCheck(overlap_rules_, arguments);
-      TORCH_CHECK_VALUE(fresh->evaluate(arguments, registers, output), "jitkv.", name_,
+      TORCH_CHECK_VALUE(fresh->evaluate(arguments, registers, output, scratch), "jitkv.", name_,
                         ": a size, stride or integer argument overflows 64 bits");
       if (!fresh->debug) remember(fresh);
       plan = fresh.get();

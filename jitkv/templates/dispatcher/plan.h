@@ -30,11 +30,12 @@ enum Opcode : int64_t {
   kEqual,
   kLess,
   kFloatAtMost,
+  kScratch,
   kOutputSize,
   kOutput,
 };
 
-constexpr at::ScalarType kOutputDtypes[] = {at::kFloat, at::kHalf, at::kBFloat16};
+constexpr at::ScalarType kOutputDtypes[] = {at::kFloat, at::kHalf, at::kBFloat16, at::kInt};
 
 struct Instruction {
   int64_t opcode, a, b, c;
@@ -107,7 +108,7 @@ struct Plan {
   }
 
   // Fills the registers, or returns false at the first guard that fails.
-  bool evaluate(Arguments arguments, Words& registers, at::Tensor& output) const {
+  bool evaluate(Arguments arguments, Words& registers, at::Tensor& output, at::Tensor& scratch) const {
     registers.resize_for_overwrite(program.size());
     int64_t* const r = registers.data();
     int64_t* result = r;
@@ -152,6 +153,10 @@ struct Plan {
           break;
         case kFloatAtMost:
           if ((c10::bit_cast<double>(r[a]) <= c10::bit_cast<double>(r[b])) != bool(c)) return false;
+          break;
+        case kScratch:
+          scratch = at::empty({r[a]}, at::TensorOptions(device).dtype(at::kByte));
+          x = reinterpret_cast<int64_t>(scratch.const_data_ptr());
           break;
         case kOutputSize: output_shape.push_back(r[a]); break;
         case kOutput:

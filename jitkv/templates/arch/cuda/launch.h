@@ -10,13 +10,18 @@ inline Status status_of(Context& context, cudaError_t error) {
   return context.fail(Status::kRuntimeError, "CUDA error: %s", cudaGetErrorString(error));
 }
 
-inline FaultNote* allocate_fault_note() {
-  // The first call may come while a graph is being captured.
+// Lets this thread allocate while a graph is being captured, as it may be at a first call.
+struct RelaxedCapture {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
+
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode); }
+};
+
+inline FaultNote* allocate_fault_note() {
+  RelaxedCapture relaxed;
   void* note = nullptr;
   const cudaError_t error = cudaHostAlloc(&note, sizeof(FaultNote), cudaHostAllocPortable | cudaHostAllocMapped);
-  cudaThreadExchangeStreamCaptureMode(&mode);
   return error == cudaSuccess ? static_cast<FaultNote*>(memset(note, 0, sizeof(FaultNote))) : nullptr;
 }
 

@@ -43,6 +43,42 @@ JITKV_DEVICE void ldmatrix_x4_trans(uint32_t (&m)[4], const char* row) {
                : "memory");
 }
 
+JITKV_DEVICE void stmatrix_x4_trans(char* row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
+// Four of the eight bytes, one for each nibble of `selector`. A nibble's top bit spreads the byte's sign.
+JITKV_DEVICE uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// (a & b) | c. With two constants, the compiler would make it two instructions.
+JITKV_DEVICE uint32_t and_or(uint32_t a, uint32_t b, uint32_t c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Arithmetic on pairs of fp16 or bf16.
+template <Format F>
+JITKV_DEVICE uint32_t fma_x2(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (F == Format::kFloat16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+template <Format F>
+JITKV_DEVICE uint32_t mul_x2(uint32_t a, uint32_t b) {
+  return fma_x2<F>(a, b, 0x80008000);
+}
+
+template <Format F>
+JITKV_DEVICE uint32_t add_x2(uint32_t a, uint32_t b) {
+  return fma_x2<F>(a, F == Format::kFloat16 ? 0x3c003c00 : 0x3f803f80, b);
+}
+
 // Four 8-bit values as two pairs of fp16.
 template <Format F>
 JITKV_DEVICE uint2 cvt_f16x4(uint32_t four) {
@@ -61,10 +97,15 @@ JITKV_DEVICE uint2 cvt_f16x4(uint32_t four) {
     const auto convert = [](uint32_t pair) {
       const uint32_t fields = pair >> 1 & 0x3f803f80;
       pair = (pair & 0x80008000) | fields | ((fields + 0x00800080) & 0x40004000);
-      asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
-      return pair;
+      return mul_x2<Format::kFloat16>(pair, 0x5c005c00);
     };
     return {convert(high_bytes.x), convert(high_bytes.y)};
+  } else if constexpr (F == Format::kInt8) {
+    // Under the exponent of 1,024, code + 128 is its own mantissa.
+    const auto convert = [&](uint32_t selector) {
+      return add_x2<Format::kFloat16>(prmt(four ^ 0x80808080, 0x64, selector), 0xe480e480);
+    };
+    return {convert(0x4140), convert(0x4342)};
   } else {
     const auto halves = to_pack<Format::kFloat16>(to_floats(Pack<F, 4>{{four}}));
     return {halves.words[0], halves.words[1]};

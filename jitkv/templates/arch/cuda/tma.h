@@ -42,13 +42,20 @@ JITKV_DEVICE void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+JITKV_DEVICE uint64_t l2_policy(bool is_read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
 // The map must be a JITKV_GRID_CONSTANT argument. The box's bytes count towards the barrier's phase.
-JITKV_DEVICE void cp_async_bulk_tensor_5d(char* target, const TensorMap& map, uint64_t* barrier, int i0, int i1, int i2,
-                                          int i3, int i4) {
+JITKV_DEVICE void cp_async_bulk_tensor_5d(char* target, const TensorMap& map, uint64_t* barrier, uint64_t policy,
+                                          int i0, int i1, int i2, int i3, int i4) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(target)),
-      "l"(&map), "r"(shared_address(barrier)), "r"(i0), "r"(i1), "r"(i2), "r"(i3), "r"(i4)
+      "cp.async.bulk.tensor.5d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(barrier)), "r"(i0), "r"(i1), "r"(i2), "r"(i3), "r"(i4), "l"(policy)
       : "memory");
 }
 

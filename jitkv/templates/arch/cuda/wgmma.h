@@ -106,19 +106,7 @@ JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint64_t a, uint64_t b, bool accu
   static_assert(kCount == 0, "add a line for this N");
 }
 
-// The same with `a` in registers, laid out as mma.m16n8k16 has it.
-template <Format F, int kCount>
-JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates) {
-  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 0)
-  JITKV_WGMMA_RS(80, 40, 41, 42, 43, 44, 45, 0)
-  JITKV_WGMMA_RS(96, 48, 49, 50, 51, 52, 53, 0)
-  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 0)
-  JITKV_WGMMA_RS(176, 88, 89, 90, 91, 92, 93, 0)
-  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 0)
-  static_assert(kCount == 0, "add a line for this N");
-}
-
-// d (+)= a[64, 16] @ b[16, N], with `a` in registers.
+// d (+)= a[64, 16] @ b[16, N], with `a` in registers, laid out as mma.m16n8k16 has it.
 template <Format F, int kCount>
 JITKV_DEVICE void wgmma_transposed_b(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates = true) {
   JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 1)

@@ -30,7 +30,9 @@ Status check_requests(const Params& p, Context& context, Workload& workload) {
     const QueryTile queries = read_request(p, request, fail);
     if (queries.count == 0) continue;
     const KeyRange visible = Mask<Params>{p, queries}.keys_for(queries);
-    for (int64_t column = 0; column * p.page_size < visible.end; ++column) {
+    for (int64_t column = 0; p.is_sparse && column < visible.end; ++column)
+      checked_slot(p, table_entry(p.table, request, column), fail);
+    for (int64_t column = 0; !p.is_sparse && column * p.page_size < visible.end; ++column) {
       if (visible.meets(column * p.page_size, p.page_size))
         checked_page(p, table_entry(p.table, request, column), fail);
     }
@@ -72,13 +74,14 @@ Status run_decode(const Params& p, Context& context) {
     if (tile >= workload.tiles) return;
     Mainloop<Params> mainloop(p, most_rows);
     for (int request = 0; request < p.requests; ++request) {
-      const QueryTile queries = read_request(p, request);
+      QueryTile queries = read_request(p, request);
       const int64_t rows = rows_of(p, queries), tiles_per_head = ceil_div(rows, most_rows);
       for (end += tiles_per_head * p.kv_heads; tile < end; tile = take_tile()) {
+        const std::conditional_t<Params::is_sparse, ListedKeys<Params>, PagedKeys<Params>> source{p, request};
+        queries.length = source.length();
         // Backwards, since the last rows see the most keys.
         const int64_t index = end - 1 - tile, first = index % tiles_per_head * most_rows;
-        mainloop.run(PagedKeys<Params>{p, request},
-                     {queries, uint32_t(index / tiles_per_head), first, int(lesser(rows - first, most_rows))});
+        mainloop.run(source, {queries, uint32_t(index / tiles_per_head), first, int(lesser(rows - first, most_rows))});
       }
     }
   });

@@ -38,6 +38,8 @@ struct PagedKeys {
   const P& p;
   int request;
 
+  int length() const { return read_request(p, request).length; }
+
   void locate(int first, int count, Place* places) const {
     const Place start = place_of(first, p.page_size);
     int64_t column = start.page;
@@ -46,6 +48,24 @@ struct PagedKeys {
       for (; token < p.page_size && count > 0; ++token, --count) *places++ = {page, token};
     }
   }
+};
+
+// The source that a list of slots makes, without its negative entries.
+template <class P>
+class ListedKeys {
+ public:
+  ListedKeys(const P& p, int request) {
+    for (int column = 0, count = read_request(p, request).length; column < count; ++column) {
+      if (const int64_t slot = table_entry(p.table, request, column); slot >= 0)
+        places_.push_back(place_of(slot, p.page_size));
+    }
+  }
+
+  int length() const { return places_.size(); }
+  void locate(int first, int count, Place* places) const { memcpy(places, &places_[first], count * sizeof(Place)); }
+
+ private:
+  std::vector<Place> places_;
 };
 
 template <class P>

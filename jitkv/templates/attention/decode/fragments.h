@@ -1,38 +1,18 @@
-// What both vendors' matrix instructions have in common. Keys are the left operand and queries the
-// right one, so a few query heads waste little. One step covers 16 dims, four to each of four
-// lanes.
+// The query as an operand of both vendors' matrix instructions. Keys are the left operand and queries
+// the right one, so a few query heads waste little.
 #pragma once
 #include "attention/decode/warps.h"
 #include "attention/query.h"
+#include "attention/runs.h"
 
 namespace jitkv {
-
-// 8-bit values are widened to fp16, which holds every one of them exactly.
-template <Format F>
-constexpr Format kMmaFormat = kBytes<F> == 1 ? Format::kFloat16 : F;
-
-// A dot product may take its dims in any order. This order gives each lane 16 adjacent bytes of a
-// key for as long as the width allows. Calls visit(first step, first dim, dims) for each such run.
-template <Format F, int kDims, class Visit>
-JITKV_DEVICE void for_each_run(uint32_t quarter, Visit visit) {
-  static_assert(kDims % 16 == 0, "a step of the products covers 16 dims");
-  constexpr int kWide = 16 / kBytes<F>, kWideEnd = kDims / (4 * kWide) * (4 * kWide);
-  JITKV_UNROLL
-  for (int dim = 0; dim < kWideEnd; dim += 4 * kWide) {
-    visit(dim / 16, dim + quarter * kWide, std::integral_constant<int, kWide>{});
-  }
-  JITKV_UNROLL
-  for (int dim = kWideEnd; dim < kDims; dim += 16) {
-    visit(dim / 16, dim + quarter * 4, std::integral_constant<int, 4>{});
-  }
-}
 
 // A lane's share of kDims dims of one query row, to multiply with keys of format F.
 template <class T, Format F, int kDims>
 struct QueryFragment {
   using Query = typename T::Query;
   static constexpr int kWords = kDims / 8;
-  static constexpr bool kIsShifted = kWords > 0 && kMmaFormat<F> != Query::format;
+  static constexpr bool kIsShifted = kWords > 0 && kConvertsQuery<T, kMmaFormat<F>>;
   uint32_t words[kWords + (kWords == 0)];
 
   JITKV_DEVICE void load(const typename T::Params& p, const WarpCoord<T>& me, QueryTile queries, int row,
@@ -53,8 +33,7 @@ struct QueryFragment {
   // Makes the words operands, and returns what their products must be multiplied by.
   template <int kQuarterStride>
   JITKV_DEVICE float prepare() {
-    static_assert(!kIsShifted || Query::format == Format::kBfloat16, "only a bf16 query changes its format");
-    if constexpr (kIsShifted) return shift_to_fp16<kQuarterStride>(words);
+    if constexpr (kIsShifted) return convert_query<T, kMmaFormat<F>, 16, kQuarterStride>(words);
     else return 1.f;
   }
 };

@@ -2,6 +2,9 @@
 // is cut into equal ranges, and every block works out from the lengths where its own begins. The
 // blocks of one range take different head tiles, so they read the same pages at about the same
 // time.
+//
+// A Q tile is split where a range ends. If results must be invariant, its own length says where it is
+// split, and each split belongs to the range in which it starts.
 #pragma once
 #include "attention/combine.h"
 #include "attention/decode/warps.h"
@@ -11,6 +14,7 @@ namespace jitkv {
 // The work list is measured in units of 2^granularity_bits key tiles, so that it fits 31 bits.
 struct SplitSchedule {
   uint32_t ranges, reciprocal, least_size, tile_cost, granularity_bits;
+  uint32_t runs, run_slots = 1;  // of partial results, for each of a range's blocks
 
   SplitSchedule(const auto& p, int64_t most_ranges) : granularity_bits(p.config.granularity_bits) {
     const int64_t longest = p.longest / kTileKeys;
@@ -25,6 +29,9 @@ struct SplitSchedule {
                                                  : ceil_div(requests, ceil_div(requests, most_ranges));
     ranges = lesser(even * 16 >= most_ranges * 15 ? even : most_ranges, ceil_div(most_work(), least_size));
     reciprocal = UINT32_MAX / ranges;
+    runs = p.is_invariant ? lesser<int64_t>(2 * ranges, p.tokens) : 2 * ranges;
+    if (p.is_invariant)
+      run_slots = lesser<int64_t>(longest / p.config.least_fixed_split + 1, p.config.most_fixed_splits);
   }
 
   JITKV_DEVICE uint32_t range_size(uint32_t total) const {
@@ -39,19 +46,19 @@ template <class T>
 class SplitKvScheduler {
   using P = typename T::Params;
 
-  struct alignas(16) Cursor {
+  struct alignas(8) Cursor {
     QueryTile queries;
     uint32_t request, position;
   };
 
   // A request on the work list: each Q tile has `units`, and then room for what starting one costs.
   struct Extent {
-    uint32_t q_tiles, units, stride;
+    uint32_t q_tiles, tiles, units, stride;
 
     JITKV_DEVICE Extent(const P& p, const SplitSchedule& schedule, QueryTile request) {
       const Mask<P> mask{p, request};
       q_tiles = P::is_ragged ? ceil_div<uint32_t>(request.count, T::kTileQueries) : 1;
-      uint32_t tiles = greater(TileList<>(mask.keys_for(request)).count, 1);
+      tiles = greater(TileList<>(mask.keys_for(request)).count, 1);
       if (q_tiles > 1)  // they share one bound
         tiles = lesser(tiles, mask.most_keys(T::kTileQueries) / kTileKeys + 4);
       units = ((tiles - 1) >> schedule.granularity_bits) + 1;
@@ -115,12 +122,10 @@ class SplitKvScheduler {
     return {begin, lesser(begin + range_size, total), range_size, shared.found};
   }
 
-  // Calls attend(split, publish) for each split of the range. publish() fills `info` if the split
-  // continues one of the range before. It is slow: call it at a time when the warp would wait.
-  static JITKV_DEVICE void for_each_split(const P& p, const SplitSchedule& schedule, WorkRange range, SplitInfo& info,
-                                          auto attend) {
-    const bool publishes = threadIdx.x == 0;
-    if (publishes) info = {};
+  // Calls attend(split, slot, publish) for each split of the range. publish() notes the split as
+  // pending. It is slow: call it at a time when the warp would wait. combine() frees the block's slots.
+  static JITKV_DEVICE void for_each_split(const P& p, const SplitSchedule& schedule, WorkRange range,
+                                          PendingTiles& pending, auto attend, auto combine) {
     Cursor& at = range.at;
     while (at.position < range.end && at.request < uint32_t(p.requests)) {
       const Extent extent(p, schedule, at.queries);
@@ -129,26 +134,64 @@ class SplitKvScheduler {
       for (; q_tile < extent.q_tiles; ++q_tile) {
         const uint32_t start = at.position + q_tile * extent.stride;
         if (start >= range.end) break;
-        const uint32_t from = greater(range.begin, start) - start;
-        const uint32_t to = lesser(range.end - start, extent.units);
+        const uint32_t from = greater(range.begin, start) - start, to = lesser(range.end - start, extent.units);
         if (from >= to) continue;
-        const QueryTile queries = at.queries.part(q_tile * T::kTileQueries, T::kTileQueries);
-        const KvSplit split = {int(at.request),
-                               at.queries,
-                               queries,
-                               int(from << schedule.granularity_bits),
-                               int(to << schedule.granularity_bits),
-                               from == 0 && to == extent.units};
-        attend(split, [&] {
-          if (from == 0 || !publishes) return;
-          const int before = ceil_div(from, range.size);
-          const int onwards = ceil_div(extent.units - from, range.size);
-          info = {int(blockIdx.x / T::kRangeBlocks) - before, before + onwards, queries.first_row, queries.count};
-        });
+        const KvSplit part = {int(at.request),
+                              at.queries,
+                              at.queries.part(q_tile * T::kTileQueries, T::kTileQueries),
+                              int(from << schedule.granularity_bits),
+                              int(to << schedule.granularity_bits),
+                              from == 0 && to == extent.units};
+        if constexpr (P::is_invariant) {
+          if (attend_fixed_splits(p, schedule, part, start / range.size, extent.tiles, pending, attend)) combine();
+        } else {
+          attend(part, 2 * blockIdx.x + (from == 0), [&] {
+            if (part.is_whole || threadIdx.x) return;
+            const uint32_t before = ceil_div(from, range.size), first = blockIdx.x - before * T::kRangeBlocks;
+            const uint32_t splits = before + 1 + ceil_div(extent.units - to, range.size);
+            pending.add(describe(part.queries, first, 2 * first, splits, before, before + 1));
+          });
+        }
       }
       at.position += extent.size();
       if (++at.request < uint32_t(p.requests) && at.position < range.end) at.queries = read_request(p, at.request);
     }
+  }
+
+  // A block's first slot is for the tile that it continues, and its second for the one that it begins.
+  static JITKV_DEVICE uint32_t slot_of(const SplitTile& tile, uint32_t split) {
+    return tile.first_slot + (P::is_invariant ? split : split ? 2 * T::kRangeBlocks * split : 1);
+  }
+
+ private:
+  // The splits that start in `part`. With few tokens, each has a run of slots. Otherwise each range has two:
+  // for the Q tile that starts in it and goes on, and for those that it has whole. Returns true for one of those.
+  static JITKV_DEVICE bool attend_fixed_splits(const P& p, const SplitSchedule& schedule, KvSplit part,
+                                               uint32_t first_range, uint32_t tiles, PendingTiles& pending,
+                                               auto attend) {
+    const uint32_t size = greater<uint32_t>(ceil_div<uint32_t>(tiles, 8 * T::Config::most_fixed_splits) * 8,
+                                            T::Config::least_fixed_split);
+    const uint32_t splits = ceil_div(tiles, size), from = ceil_div<uint32_t>(part.from, size);
+    const uint32_t to = lesser(ceil_div<uint32_t>(part.to, size), splits),
+                   first = first_range * T::kRangeBlocks + blockIdx.x % T::kRangeBlocks;
+    const uint32_t run = schedule.runs == p.tokens ? part.queries.first_row : 2 * first_range + (to - from < splits);
+    const uint32_t first_slot = (run * T::kRangeBlocks + blockIdx.x % T::kRangeBlocks) * schedule.run_slots;
+#pragma unroll 1
+    for (uint32_t split = from; split < to; ++split) {
+      part.from = split * size, part.to = part.from + size, part.is_whole = splits == 1;
+      attend(part, first_slot + split, [] {});
+    }
+    if (from >= to || splits == 1) return false;
+    if (threadIdx.x == 0) pending.add(describe(part.queries, first, first_slot, splits, from, to));
+    return to - from == splits;
+  }
+
+  static JITKV_DEVICE SplitTile describe(QueryTile queries, uint32_t first_block, uint32_t first_slot, uint32_t splits,
+                                         uint32_t from, uint32_t to) {
+    // Only starts that are out of order, and were reported, can make a tile reach past the list.
+    const uint32_t span = P::is_invariant ? 0 : (splits - 1) * T::kRangeBlocks;
+    if (first_block >= gridDim.x || span >= gridDim.x - first_block) return {0, 1};
+    return {first_slot, splits, from, to, queries.first_row, queries.count, blockIdx.x % T::kRangeBlocks, first_block};
   }
 };
 

@@ -1,8 +1,9 @@
 // The decode main loop on NVIDIA. Each warp keeps its own ring of tiles in shared memory, so warps
 // never wait for each other's loads. It computes S^T = K @ Q^T and O^T = V^T @ P^T.
 #pragma once
-#include "attention/decode/sm80_loaders.h"
+#include "attention/decode/fragments.h"
 #include "attention/decode/warp_block.h"
+#include "attention/sm80_tiles.h"
 
 namespace jitkv {
 
@@ -18,14 +19,16 @@ class Sm80Mainloop {
   using Layout = ScoreLayout<kLaneRows, 2, 8, 4>;
   using Scores = typename Layout::Scores;
   static constexpr int kLookahead = T::Config::stages - 1, kLaneDims = T::kValueDims / 8;
-  static constexpr bool kHasTokenScales = Key::has_token_scales || Value::has_token_scales;
-  using Values = ValueLoader<kFormatOf<Value>, T::kValueDims>;
+  using Keys = RowTile<Key, T::kKeyDims>;
+  using Values = CacheTile<Value, P::is_latent ? 0 : T::kValueDims>;  // in MLA, V is the keys' tile
+  using Ropes = RowTile<Rope, T::kRopeDims>;
 
   struct alignas(128) Stage {
-    KeyLoader<kFormatOf<Key>, T::kKeyDims> keys;
-    ValueLoader<kFormatOf<Value>, P::is_latent ? 0 : T::kValueDims> values;
-    KeyLoader<kFormatOf<Rope>, T::kRopeDims> rope;
-    float scales[2][kHasTokenScales ? kTileKeys : 1];
+    Keys keys;
+    Values values;
+    Ropes rope;
+    typename Keys::Scales key_scales;
+    typename Values::Scales value_scales;
     uint32_t mask;
   };
   struct WarpStorage {
@@ -41,7 +44,7 @@ class Sm80Mainloop {
 
   JITKV_DEVICE int row(int j) const { return j / 2 * 8 + me_.lane % 4 * 2 + j % 2; }
   JITKV_DEVICE int key(int i) const { return me_.lane / 4 + 8 * i; }
-  JITKV_DEVICE int dim(int k) const { return Values::dim(me_.lane, k); }
+  JITKV_DEVICE int dim(int k) const { return Values::column(me_.lane, k); }
 
   JITKV_DEVICE Sm80Mainloop(const P& p, const WarpCoord<T>& me, QueryTile queries, WarpStorage& ring,
                             BlockStorage& block)
@@ -61,7 +64,7 @@ class Sm80Mainloop {
       const float rope_factor = query_rope_[n].template prepare<1>();
       JITKV_UNROLL
       for (int j = 2 * n; j < 2 * n + 2; ++j) {
-        factors_[j] = KeyQuery::kIsShifted ? shuffle(factor, row(j) % 8 * 4) : 1.f;
+        factors_[j] = KeyQuery::kIsShifted ? shuffle(factor, row(j) % 8 * 4) * Keys::Scales::kUnit : 1.f;
         rope_factors_[j] = RopeQuery::kIsShifted ? shuffle(rope_factor, row(j) % 8 * 4) : 1.f;
       }
       if (!kParksQuery || me_.kv_part) continue;
@@ -76,17 +79,13 @@ class Sm80Mainloop {
       const auto tile = source.tile(step);
       Stage& stage = ring_.stages[filling_];
       sync_warp();  // every lane has finished with the stage's last tile
-      stage.keys.fetch(p_.key.cache, tile, me_);
-      stage.rope.fetch(p_.rope.cache, tile, me_);
-      stage.values.fetch(p_.value.cache, tile, me_);
-      if constexpr (kHasTokenScales) {
-        const uint32_t key = me_.lane % kTileKeys, is_value = me_.lane / kTileKeys;
-        const Place place = tile.place(key);
-        char* const scale =
-            is_value ? me_.token_scale_address(p_.value, place) : me_.token_scale_address(p_.key, place);
-        const bool is_wanted = is_value ? Value::has_token_scales : Key::has_token_scales;
-        cp_async_4(&stage.scales[is_value][key], scale, is_wanted && tile.has(key));
-      }
+      constexpr L2 kHint = T::kGroupTiles == 1 && !P::is_sparse ? L2::kReadOnce : L2::kWholeLine;
+      const uint32_t head = me_.heads.kv_head(), part = me_.dim_part, lane = me_.lane;
+      stage.keys.template fetch<kHint>(p_.key, tile, head, part * T::kKeyDims, lane);
+      stage.rope.template fetch<kHint>(p_.rope, tile, head, part * T::kRopeDims, lane);
+      stage.values.template fetch<kHint>(p_.value, tile, head, part * T::kValueDims, lane);
+      stage.key_scales.fetch(p_.key, tile, head, part * T::kKeyDims, lane);
+      stage.value_scales.fetch(p_.value, tile, head, part * T::kValueDims, lane);
       if (me_.lane == 0) stage.mask = tile.mask;
     }
     cp_async_commit_group();
@@ -101,12 +100,12 @@ class Sm80Mainloop {
 
   JITKV_DEVICE void multiply_keys(Scores& scores) {
     Scores latent = {}, rope = {};
-    multiply<kFormatOf<Key>>(current().keys, latent,
-                             [&](int n, int step) { return kParksQuery ? parked(n, step) : operand(query_[n], step); });
-    multiply<kFormatOf<Rope>>(current().rope, rope, [&](int n, int step) { return operand(query_rope_[n], step); });
+    multiply(current().keys, current().key_scales, latent,
+             [&](int n, int step) { return kParksQuery ? parked(n, step) : operand(query_[n], step); });
+    multiply(current().rope, {}, rope, [&](int n, int step) { return operand(query_rope_[n], step); });
     JITKV_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const float scale = Key::has_token_scales ? current().scales[0][key(i)] : 1.f;
+      const float scale = current().key_scales.of_key(key(i));
       JITKV_UNROLL
       for (int j = 0; j < kLaneRows; ++j) {
         scores[j][i] = latent[j][i] * factors_[j] * scale;
@@ -115,7 +114,9 @@ class Sm80Mainloop {
     }
   }
 
-  JITKV_DEVICE float value_scale(int i) { return current().scales[1][key(i)]; }
+  JITKV_DEVICE float value_scale(int i) {
+    return P::is_latent ? current().key_scales.of_key(key(i)) : current().value_scales.of_key(key(i));
+  }
 
   // Leaves P as it was rounded.
   JITKV_DEVICE void multiply_values(Scores& probabilities, float (&output)[kLaneRows][kLaneDims]) {
@@ -138,8 +139,21 @@ class Sm80Mainloop {
                               output[2 * n + 1][2 * step + 1], first, second, {b[n][0], b[n][1]});
       }
     };
-    if constexpr (P::is_latent) Values::for_each_step(current().keys, me_.lane, add);
-    else Values::for_each_step(current().values, me_.lane, add);
+    Stage& stage = current();
+    if constexpr (P::is_latent) stage.keys.for_each_column_step(stage.key_scales, me_.lane, add);
+    else if constexpr (Value::is_transposed) stage.values.for_each_column_step(stage.mask, me_.lane, add);
+    else stage.values.for_each_column_step(stage.value_scales, me_.lane, add);
+  }
+
+  // O = H (P @ Y)
+  JITKV_DEVICE void rotate_output(float (&output)[kLaneRows][kLaneDims]) const {
+    static_assert(T::kDimWarps == 1, "a rotation needs the whole row");
+    JITKV_UNROLL
+    for (auto& row : output) {
+      hadamard<hadamard_order(T::kValueDims), 4, 8, 4>(row);
+      JITKV_UNROLL
+      for (float& value : row) value *= Values::Scales::kUnit;
+    }
   }
 
  private:
@@ -147,19 +161,21 @@ class Sm80Mainloop {
   using RopeQuery = QueryFragment<T, kFormatOf<Rope>, T::kRopeDims>;
 
   // query(n, step) gives the right operand.
-  template <Format F, class Keys, class GetQuery>
-  JITKV_DEVICE void multiply(Keys& keys, Scores& scores, GetQuery query) {
-    keys.for_each_step(me_.lane, [&](int step, uint2 first, uint2 second) {
+  template <class Tile>
+  JITKV_DEVICE void multiply(Tile& tile, const typename Tile::Scales& scales, Scores& scores, auto query) {
+    tile.for_each_row_run(scales, me_.lane, [&](int first_step, uint32_t, const auto first, const auto second) {
       JITKV_UNROLL
-      for (int n = 0; n < kFragments; ++n) {
-        mma_m16n8k16<kMmaFormat<F>>(scores[2 * n][0], scores[2 * n + 1][0], scores[2 * n][1], scores[2 * n + 1][1],
-                                    first, second, query(n, step));
+      for (int i = 0; i < first.kWords / 2 * kFragments; ++i) {
+        const int step = i / kFragments, n = i % kFragments;
+        mma_m16n8k16<kMmaFormat<Tile::F>>(scores[2 * n][0], scores[2 * n + 1][0], scores[2 * n][1],
+                                          scores[2 * n + 1][1], operand(first, step), operand(second, step),
+                                          query(n, first_step + step));
       }
     });
   }
 
-  static JITKV_DEVICE uint2 operand(const auto& query, int step) {
-    return {query.words[2 * step], query.words[2 * step + 1]};
+  static JITKV_DEVICE uint2 operand(const auto& row, int step) {
+    return {row.words[2 * step], row.words[2 * step + 1]};
   }
 
   JITKV_DEVICE uint2& parked(int n, int step) {

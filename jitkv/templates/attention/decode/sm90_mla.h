@@ -29,6 +29,11 @@ class Sm90MlaBlock {
   using Output = float[2][T::kValueDims / 4];
   using Probabilities = uint4[kStepTiles];
 
+  struct Source {
+    typename T::KvSource tiles;
+    typename T::KvTile next;
+  };
+
   // Named barriers. There is one kKeysRead for each set of keys, as the first warpgroup may arrive
   // at the next before the second has passed the last.
   enum Barrier { kKeysIn = 1, kProbabilitiesIn, kKeysRead };
@@ -44,7 +49,7 @@ class Sm90MlaBlock {
     uint4 probabilities[kStepTiles][kWarpgroupThreads];
     float2 rescales[kWarpgroupThreads], normalisers[kWarpgroupThreads];
     alignas(8) uint16_t masks[2][kStepTiles];
-    typename SplitKvScheduler<T>::SharedStorage scheduler;
+    KernelStorage<T> kernel;
   };
 
   // A warpgroup's warps are consecutive. Each loads one tile of a step, and holds 16 rows of O.
@@ -57,9 +62,9 @@ class Sm90MlaBlock {
   JITKV_DEVICE Sm90MlaBlock(const P& p, const Coord& me) : scale_(me.head_scale(p.key)) {}
 
   JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, const KvSplit& split, auto publish,
-                           SharedStorage& shared, BlockResults<Partial>& results) {
+                           SharedStorage& shared, Partial& partial) {
     const bool is_producer = me.dim_part;
-    typename T::KvSource source(p, me.lane, errors, split, me.kv_part);
+    Source source{{p, me.lane, errors, split, me.kv_part}};
     const int keys = lesser(split.to * kTileKeys, split.queries.length) - split.from * kTileKeys;
     const int steps = ceil_div(greater(keys, 0), kStepKeys);
     if (is_producer && steps) {
@@ -71,7 +76,7 @@ class Sm90MlaBlock {
     Output output = {};
     if (is_producer) produce(p, me, source, steps, shared, output);
     else consume(p, me, split, steps, softmax, shared, output);
-    epilogue(p, me, split, softmax, output, shared, split.from ? results.continued : results.begun);
+    epilogue(p, me, split, softmax, output, shared, partial);
   }
 
  private:
@@ -80,9 +85,10 @@ class Sm90MlaBlock {
   static JITKV_DEVICE void arrive(uint32_t barrier) { named_barrier_arrive<T::kThreads>(barrier); }
   static JITKV_DEVICE void sync(uint32_t barrier) { named_barrier_sync<T::kThreads>(barrier); }
 
-  static JITKV_DEVICE void fetch_keys(const P& p, const Coord& me, typename T::KvSource& source, int step,
-                                      SharedStorage& shared) {
-    const auto tile = source.tile(step);
+  static JITKV_DEVICE void fetch_keys(const P& p, const Coord& me, Source& source, int step, SharedStorage& shared) {
+    const auto tile = Loader::kWidens && step ? source.next : source.tiles.tile(step);
+    // A load that passes through registers cannot be started early, but its bytes can wait in L2.
+    if (Loader::kWidens) Loader::prefetch_keys(p, me, source.next = source.tiles.tile(step + 1));
     Loader::fetch_keys(p, me, tile, shared.keys[step % 2]);
     if (me.lane == 0) shared.masks[step % 2][me.kv_part] = tile.mask;
     cp_async_commit_group();
@@ -171,8 +177,8 @@ class Sm90MlaBlock {
   }
 
   // The query and the first step's keys are on their way.
-  static JITKV_DEVICE void produce(const P& p, const Coord& me, typename T::KvSource& source, int steps,
-                                   SharedStorage& shared, Output& output) {
+  static JITKV_DEVICE void produce(const P& p, const Coord& me, Source& source, int steps, SharedStorage& shared,
+                                   Output& output) {
     const auto pass_keys_on = [] { cp_async_wait_group<0>(), fence_proxy_async(), arrive(kKeysIn); };
     if (steps) pass_keys_on();
 #pragma unroll 1

@@ -22,7 +22,18 @@ struct MlaLoader {
   using Rope = typename T::Rope;
   static constexpr Format kFormat = T::Query::format;
   static constexpr int kRowBlocks = (Key::head_dim + Rope::head_dim) / 64;
+  static constexpr bool kWidens = kFormatOf<Key> != kFormat;
   using Rows = SwizzledBlock[kRowBlocks];
+
+  static JITKV_DEVICE void prefetch_keys(const P& p, const WarpCoord<T>& me, const typename T::KvTile& tile) {
+    const uint32_t key = me.lane / 2;
+    const Place place = tile.place(key);
+    if (!tile.has(key)) return;
+    char* const row = cache_address(p.key.cache, place, me.heads.kv_head());
+    JITKV_UNROLL
+    for (int byte = 0; byte < Key::head_dim; byte += 256) prefetch(row + byte + me.lane % 2 * 128);
+    prefetch(cache_address(p.rope.cache, place, me.heads.kv_head(), me.lane % 2 * (Rope::head_dim - 1)));
+  }
 
   static JITKV_DEVICE void fetch_query(const P& p, const WarpCoord<T>& me, QueryTile queries, Rows& target) {
     copy_rows<kRowBlocks>(me, target, [&](uint32_t i, bool& exists) {

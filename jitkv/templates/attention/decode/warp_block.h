@@ -43,7 +43,7 @@ class WarpBlock {
     struct {
       float row_max, row_sum;
     } softmax[T::kWarps][T::kRows];
-    typename SplitKvScheduler<T>::SharedStorage scheduler;
+    KernelStorage<T> kernel;
   };
 
   static JITKV_DEVICE Coord coord() { return {}; }
@@ -52,7 +52,7 @@ class WarpBlock {
       : key_scale_(me.head_scale(p.key)), value_scale_(me.head_scale(p.value)) {}
 
   JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, const KvSplit& split, auto publish,
-                           SharedStorage& shared, BlockResults<Partial>& results) {
+                           SharedStorage& shared, Partial& partial) {
     typename T::KvSource source(p, me.lane, errors, split, me.kv_part);
     Mainloop loop(p, me, split.queries, shared.warps[me.warp].mainloop, shared.mainloop);
 #pragma unroll 1
@@ -68,14 +68,14 @@ class WarpBlock {
       // S = Q @ K^T
       Scores scores;
       loop.multiply_keys(scores);
-      if (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
+      if constexpr (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
       to_logits(p, key_scale_, reinterpret_cast<float (&)[kLaneRows * kLaneKeys]>(scores));
       mask_scores(p, split, loop, source.first_key(step), present, scores);
       // O += softmax(S) @ V
       add_values(loop, scores, softmax, output);
     }
     if constexpr (CodecOf<typename T::Value>::kIsInt4) loop.rotate_output(output);
-    epilogue(p, me, split, loop, softmax, output, shared, split.from ? results.continued : results.begun);
+    epilogue(p, me, split, loop, softmax, output, shared, partial);
   }
 
  private:

@@ -35,10 +35,7 @@ struct WarpCoord {
   // Where the scale of one key's dims lies.
   template <class Operand>
   JITKV_DEVICE char* token_scale_address(const Operand& kv, Place place) const {
-    const uint32_t head = heads.kv_head();
-    if (CodecOf<Operand>::kHasBlockScales)
-      return CodecOf<Operand>::scale_address(kv.cache, place, head, dim_part * T::kKeyDims);
-    return scale_address(kv.scale, place, head);
+    return CodecOf<Operand>::row_scale_address(kv.cache, kv.scale, place, heads.kv_head(), dim_part * T::kKeyDims);
   }
 
   // A scale that holds for a whole head; the main loops apply the other kinds.

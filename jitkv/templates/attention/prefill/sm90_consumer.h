@@ -2,7 +2,7 @@
 #pragma once
 #include "arch/barrier.h"
 #include "arch/cuda/mma.h"
-#include "attention/prefill/sm90_pipeline.h"
+#include "attention/prefill/sm90_loaders.h"
 #include "attention/query.h"
 #include "attention/softmax.h"
 #include "common/transpose.h"
@@ -17,17 +17,20 @@ class Sm90Consumer {
   using Layout = ScoreLayout<2, T::kStepKeys / 4, 4, 1>;
   using Scores = typename Layout::Scores;
   using Softmax = OnlineSoftmax<Layout>;
-  static constexpr Format kFormat = T::kFormat;
+  static constexpr Format kKeyFormat = T::template kOperandFormat<typename T::Key>;
+  static constexpr Format kValueFormat = T::template kOperandFormat<typename T::Value>;
   static constexpr int kKeySteps = ceil_div(T::kKeyDims, 16), kLaneDims = T::ValueTile::kAtoms * 16;
   using Output = float[2][kLaneDims];
   using Probabilities = uint4[T::kStepTiles];
-  // Named barriers: one for each warpgroup's turn, and one for it to meet at.
-  static constexpr uint32_t kTurn = 1, kMeeting = kTurn + T::kConsumers;
+  static constexpr int kThreads = T::kConsumers * kWarpgroupThreads;
+  // Named barriers: one for all consumers, one for each warpgroup's turn, and one for it to meet at.
+  static constexpr uint32_t kCombine = 1, kTurn = 2, kMeeting = kTurn + T::kConsumers;
 
  public:
   JITKV_DEVICE Sm90Consumer(const P& p, Shared& shared, uint32_t warp) : p_(p), shared_(shared), warp_(warp) {}
 
   JITKV_DEVICE void run(const PrefillWorkspace<T>& workspace) {
+    clear_unowned_rows<T, kThreads>(p_, threadIdx.x - kWarpgroupThreads);
     if (group() == T::kConsumers - 1) pass_turn();
     for (Pipeline<2>::Position at;; sync_warp(), shared_.item_pipeline.release(at)) {
       shared_.item_pipeline.wait(at);
@@ -45,6 +48,7 @@ class Sm90Consumer {
       epilogue(item, softmax, output, workspace);
     }
     if (group() == 0) take_turn();  // so that no arrival is left over
+    finish_prefill<T, kThreads>(p_, workspace, shared_.queue, warp_, [] { named_barrier_sync<kThreads>(kCombine); });
   }
 
  private:
@@ -52,12 +56,13 @@ class Sm90Consumer {
   static JITKV_DEVICE uint32_t lane() { return threadIdx.x % kWarpSize; }
   JITKV_DEVICE uint32_t row(int j) const { return 16 * warp_ + 8 * j + lane() / 4; }
 
-  // The warpgroups start their products in turn, so that one's softmax runs beside another's products.
+  // Two warpgroups start their products in turn, so that one's softmax runs beside the other's products.
+  // Three or four keep the tensor cores busy without that.
   JITKV_DEVICE void take_turn() const {
-    if (Config::takes_turns) named_barrier_sync<2 * kWarpgroupThreads>(kTurn + group());
+    if (Config::overlaps) named_barrier_sync<2 * kWarpgroupThreads>(kTurn + group());
   }
   JITKV_DEVICE void pass_turn() const {
-    if (Config::takes_turns)
+    if (Config::overlaps)
       named_barrier_arrive<2 * kWarpgroupThreads>(kTurn + (group() + 1 == T::kConsumers ? 0 : group() + 1));
   }
 
@@ -80,15 +85,15 @@ class Sm90Consumer {
     prepare_query(item);
     if constexpr (Config::overlaps) {
       // The softmax of one step runs beside the second product of the step before.
-      wait_for_keys(), start_scores<true>(scores), pass_turn();
+      wait_for_keys(), start_scores(scores), pass_turn();
       finish_scores<0>(scores, steps == 1);
       exponentiate(item, softmax, scores, factors);
       round(scores, probabilities);
       if (steps > 1) wait_for_keys();
 #pragma unroll 1
       for (int step = 1; step < steps; ++step) {
-        start_scores<true>(scores);
-        start_output<false>(probabilities, output), pass_turn();
+        start_scores(scores);
+        start_output(probabilities, output), pass_turn();
         finish_scores<1>(scores, step + 1 == steps);
         const bool has_moved = exponentiate(item, softmax, scores, factors);
         // Here, this wait also stops ptxas from moving the next one up before the exponentials.
@@ -97,18 +102,16 @@ class Sm90Consumer {
         if (has_moved) rescale(output, factors);
         round(scores, probabilities);
       }
-      start_output<false>(probabilities, output), finish_output(output);
+      start_output(probabilities, output), finish_output(output);
     } else {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
-        wait_for_keys(), start_scores<false>(scores);
-        if (step) pass_turn();
+        wait_for_keys(), start_scores(scores);
         finish_scores<0>(scores, step + 1 == steps);
         if (exponentiate(item, softmax, scores, factors)) rescale(output, factors);
         round(scores, probabilities);
-        start_output<true>(probabilities, output), finish_output(output);
+        start_output(probabilities, output), finish_output(output);
       }
-      pass_turn();
     }
   }
 
@@ -116,24 +119,16 @@ class Sm90Consumer {
     const uint32_t kv_head = typename T::HeadTile{item.head_tile}.kv_head();
     key_scales_[0] = key_scales_[1] = T::Key::has_token_scales ? 1.f : load_scale(p_.key.scale, {}, kv_head);
     shared_.query_pipeline.wait(query_at_);
-    if constexpr (kFormat != T::Query::format) {
+    if constexpr (kConvertsQuery<T, kKeyFormat>) {
       JITKV_UNROLL
-      for (int j = 0; j < 2; ++j) key_scales_[j] *= to_fp16(row(j));
-      sync_warp();
+      for (int j = 0; j < 2; ++j) key_scales_[j] *= convert_row(row(j));
     }
-    if constexpr (Config::holds_query) {
-      JITKV_UNROLL
-      for (int k = 0; k < kKeySteps; ++k)
-        query_[k] = ldmatrix_x4(shared_.query.vector(16 * warp_ + lane() % 16, 2 * k + lane() / 16));
-      sync_warp(), shared_.query_pipeline.release(query_at_);
-    } else {
-      fence_proxy_async();
-      if (kFormat != T::Query::format) named_barrier_sync<kWarpgroupThreads>(kMeeting + group());
-    }
+    fence_proxy_async();
+    if (kConvertsQuery<T, kKeyFormat>) named_barrier_sync<kWarpgroupThreads>(kMeeting + group());
   }
 
-  // Four lanes convert a bf16 row in place. Returns what its scores must be multiplied by.
-  JITKV_DEVICE float to_fp16(uint32_t row) {
+  // Four lanes convert a row of Q in place. Returns what its scores must be multiplied by.
+  JITKV_DEVICE float convert_row(uint32_t row) {
     constexpr int kLaneVectors = T::QueryRows::kVectors / 4;
     uint32_t words[4 * kLaneVectors];
     const auto vector = [&](int v) -> auto& {
@@ -145,7 +140,7 @@ class Sm90Consumer {
       JITKV_UNROLL
       for (int w = 0; w < 4; ++w) words[4 * v + w] = loaded.words[w];
     }
-    const float factor = shift_to_fp16<1>(words);
+    const float factor = convert_query<T, kKeyFormat, 8, 1>(words);
     JITKV_UNROLL
     for (int v = 0; v < kLaneVectors; ++v)
       vector(v) = {{words[4 * v], words[4 * v + 1], words[4 * v + 2], words[4 * v + 3]}};
@@ -154,20 +149,17 @@ class Sm90Consumer {
 
   JITKV_DEVICE void wait_for_keys() {
     shared_.key_pipeline.wait(key_at_);
-    if (!Config::uses_tma && !T::kIsQuantized) fence_proxy_async();
+    if (KeyLoader<T>::kNeedsFence) fence_proxy_async();
   }
 
-  // S = Q @ K^T
-  template <bool kTakesTurn>
+  // S = Q @ K^T. Q stays in shared memory: in registers, ptxas 13 may overwrite it with P.
   JITKV_DEVICE void start_scores(Scores& scores) {
-    if (kTakesTurn) take_turn();
+    take_turn();
     const auto& keys = shared_.keys[key_at_.stage];
     wgmma_fence();
     JITKV_UNROLL
-    for (int k = 0; k < kKeySteps; ++k) {
-      if constexpr (Config::holds_query) wgmma<kFormat>(scores, query_[k], keys.dims_from(k), k);
-      else wgmma<kFormat>(scores, shared_.query.dims_from(k, 64 * group()), keys.dims_from(k), k);
-    }
+    for (int k = 0; k < kKeySteps; ++k)
+      wgmma<kKeyFormat>(scores, shared_.query.dims_from(k, 64 * group()), keys.dims_from(k), k);
     wgmma_commit_group();
   }
 
@@ -177,13 +169,13 @@ class Sm90Consumer {
     needs_mask_ = *reinterpret_cast<const uint32_t*>(info.needs_mask);
     wgmma_wait_group<kPending>(scores);
     shared_.key_pipeline.release(key_at_);
-    if (!Config::holds_query && is_last) shared_.query_pipeline.release(query_at_);
+    if (is_last) shared_.query_pipeline.release(query_at_);
   }
 
   // S becomes P. Returns whether O must first be multiplied by `factors`.
   JITKV_DEVICE bool exponentiate(const WorkItem& item, Softmax& softmax, Scores& scores, float (&factors)[2]) {
     const auto& info = shared_.steps[steps_done_++ % T::kStepInfos];
-    return softmax.template exponentiate<kFormat>(p_, key_scales_, scores, factors, [&] {
+    return softmax.template exponentiate<kValueFormat>(p_, key_scales_, scores, factors, [&] {
       if (!needs_mask_) return;
       const Mask<P> mask{p_, item.split.all_queries};
       JITKV_UNROLL
@@ -204,7 +196,7 @@ class Sm90Consumer {
     JITKV_UNROLL
     for (int k = 0; k < T::kStepTiles; ++k) {
       const auto pair = [&](int j, int i) {
-        return Hardware<kFormat>::encode(scores[j][4 * k + i], scores[j][4 * k + i + 1]);
+        return Hardware<kValueFormat>::encode(scores[j][4 * k + i], scores[j][4 * k + i + 1]);
       };
       probabilities[k] = {pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)};
     }
@@ -216,16 +208,14 @@ class Sm90Consumer {
   }
 
   // O += P @ V
-  template <bool kTakesTurn>
   JITKV_DEVICE void start_output(Probabilities& probabilities, Output& output) {
     shared_.value_pipeline.wait(value_at_);
-    if (!Config::uses_tma && !T::kIsQuantized) fence_proxy_async();
+    if (ValueLoader<T>::kNeedsFence) fence_proxy_async();
     pin_registers(probabilities), pin_registers(output);
-    if (kTakesTurn) take_turn();
     wgmma_fence();
     JITKV_UNROLL
     for (int k = 0; k < T::kStepTiles; ++k)
-      wgmma_transposed_b<kFormat>(output, probabilities[k], shared_.values[value_at_.stage].rows_from(k));
+      wgmma_transposed_b<kValueFormat>(output, probabilities[k], shared_.values[value_at_.stage].rows_from(k));
     wgmma_commit_group();
   }
 
@@ -234,7 +224,7 @@ class Sm90Consumer {
     shared_.value_pipeline.release(value_at_);
   }
 
-  JITKV_DEVICE void epilogue(const WorkItem& item, Softmax& softmax, const Output& output,
+  JITKV_DEVICE void epilogue(const WorkItem& item, Softmax& softmax, Output& output,
                              const PrefillWorkspace<T>& workspace) const {
     const typename T::HeadTile heads{item.head_tile};
     const QueryTile queries = item.split.queries;
@@ -246,6 +236,7 @@ class Sm90Consumer {
       const bool exists = heads.has(own, queries), speaks_for_row = exists && lane() % 4 == 0;
       const bool has_sink =
           p_.sinks.address && exists && item.split.from == 0 && queries.position(T::query_of(own)) >= 0;
+      if constexpr (CodecOf<typename T::Value>::kIsInt4) hadamard<hadamard_order(T::kValueDims), 2, 4>(output[j]);
       Denominator denominator;
       const float factor =
           softmax.finish(j, has_sink ? sink_logit(p_, head) : -bits_float(kInfinityBits), denominator) * value_scale;
@@ -272,9 +263,12 @@ class Sm90Consumer {
     for (int first = 0; first < T::kValueDims; first += 32) {
       Pack<Format::kBits32, 4> pairs;
       JITKV_UNROLL
-      for (int w = 0; w < 4; ++w)
-        pairs.words[w] =
-            Hardware<F>::encode(values[first / 4 + 2 * w] * factor, values[first / 4 + 2 * w + 1] * factor);
+      for (int w = 0; w < 4; ++w) {
+        const auto value = [&](int i) {
+          return CodecOf<typename T::Value>::template fit<F>(values[first / 4 + 2 * w + i] * factor);
+        };
+        pairs.words[w] = Hardware<F>::encode(value(0), value(1));
+      }
       pairs = transpose(pairs);
       const Pack<F, 8> eight = {{pairs.words[0], pairs.words[1], pairs.words[2], pairs.words[3]}};
       const int dim = first + lane() % 4 * 8;
@@ -290,7 +284,6 @@ class Sm90Consumer {
   Pipeline<1>::Position query_at_;
   uint32_t steps_done_ = 0, needs_mask_;
   float key_scales_[2];
-  uint4 query_[Config::holds_query ? kKeySteps : 1];
 };
 
 }  // namespace jitkv

@@ -1,10 +1,11 @@
 // How K or V reaches shared memory in the SM90 prefill kernel. Two warps run one of these loaders.
-// Each has kArrivals, and load(item, describe), which fills a stage for each of the item's steps. It
-// calls describe(step, tile, present) for each tile, before it publishes the step.
+// Each has kArrivals, kNeedsFence (whether its consumers must fence the async proxy), and load(item, describe), which
+// fills a stage for each of the item's steps. It calls describe(step, tile, present) for each tile, before it publishes
+// the step.
 #pragma once
-#include "arch/cuda/mma.h"
 #include "arch/cuda/tma.h"
 #include "attention/prefill/sm90_pipeline.h"
+#include "attention/sm80_tiles.h"
 
 namespace jitkv {
 
@@ -23,19 +24,9 @@ struct LoaderBase {
   typename Ring::Position at = {};
 
   // Starts the copies of 16 keys of 16-bit values. Those that the tile lacks become zeros.
-  JITKV_DEVICE void copy_tile(const auto& tile, uint32_t kv_head, uint32_t index) {
-    constexpr uint32_t kVectors = Operand::head_dim / 8;
-#pragma unroll 2
-    for (uint32_t first = 0; first < kTileKeys; first += 4) {
-      const uint32_t key = first + lane / 8;
-      char* const row = cache_address(kv.cache, tile.place(key), kv_head, lane % 8 * 8);
-      char* const target = stages[at.stage].vector(index * kTileKeys + key, lane % 8);
-      JITKV_UNROLL
-      for (uint32_t v = 0; v < Tile::kVectors; v += 8) {
-        const bool exists = tile.has(key) && (v + 8 <= kVectors || v + lane % 8 < kVectors);
-        cp_async_16(target + v / 8 * 1024, row + axis_offset(kv.cache.dim, 8 * v), exists);
-      }
-    }
+  JITKV_DEVICE void copy_tile(const auto& keys, uint32_t kv_head, uint32_t index) {
+    copy_rows<Tile, 2 * Operand::head_dim, ceil_div<int>(Operand::head_dim, 16) * 32, L2::kWholeLine>(
+        stages[at.stage].vector(index * kTileKeys, 0), kv, keys, kv_head, 0, lane);
   }
 };
 
@@ -44,6 +35,7 @@ template <class T, class Operand, class Tile, bool kIsValue>
 struct TmaLoader : LoaderBase<T, Operand, Tile> {
   using P = typename T::Params;
   static constexpr uint32_t kArrivals = 1, kWarps = 1, kPageSize = P::page_size;
+  static constexpr bool kNeedsFence = false;
   static_assert(kPageSize % kTileKeys == 0 && Operand::head_dim % 64 == 0, "a box is 16 keys of whole atoms");
 
   // The first axis spans the heads, as a box needs the other four.
@@ -69,6 +61,8 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
       const int key = list.first_key(first_tile + lane);
       lookup.request(key, (lane < T::kStepTiles) & (first_tile < split.to) & list.keys.meets(key, kTileKeys));
     };
+    // Bytes that only one Q tile reads need not stay in L2.
+    const uint64_t policy = l2_policy(T::kGroupTiles == 1 && split.all_queries.count <= T::kTileQueries);
     look_up(split.from);
 #pragma unroll 1
     for (int first_tile = split.from; first_tile < split.to; first_tile += T::kStepTiles) {
@@ -80,7 +74,7 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
       uint64_t* const full = this->ring.full + this->at.stage;
       this->ring.acquire(this->at);
       if (lane < T::kStepTiles && !(ragged >> lane & 1)) {
-        cp_async_bulk_tensor_5d(this->stages[this->at.stage].vector(lane * kTileKeys, 0), this->map, full,
+        cp_async_bulk_tensor_5d(this->stages[this->at.stage].vector(lane * kTileKeys, 0), this->map, full, policy,
                                 kv_head * (this->kv.cache.head_stride / 2), 0, 0, uint32_t(key) % kPageSize / 8, page);
       }
       if (ragged) {
@@ -100,33 +94,113 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
   }
 };
 
-// The tiles of a split as two warps share them: each takes every other tile of a step.
-template <class T>
-struct SharedTiles {
-  static_assert(T::kStepTiles % 2 == 0, "two warps share a step's tiles");
-  static constexpr uint32_t kWarpTiles = T::kStepTiles / 2;
-  using Source = PagedKvSource<typename T::Params, 2, T::kStepTiles>;
+// A split's keys in groups of 32, of which the two warps take every other one. Each lane finds the row of
+// one run of keys, for a batch of groups, and looks up its page a batch ahead.
+template <class T, class Operand>
+class KeyGroups {
+  using P = typename T::Params;
+  static_assert(T::kStepKeys % (2 * kWarpSize) == 0, "two warps share a step's groups");
+  static constexpr uint32_t kPageSize = P::page_size, kRunKeys = PagedKvSource<P, 1>::kRunKeys;
+  static constexpr uint32_t kGroupRuns = kWarpSize / kRunKeys, kBatchGroups = kRunKeys;
+
+ public:
+  static constexpr uint32_t kStepGroups = T::kStepKeys / (2 * kWarpSize);  // of each warp
+
+  // One of a group's two tiles, as a KV source has them.
+  struct Tile {
+    uint32_t mask, first_key, first_lane, page;
+    char* run_row;  // the tile's if it is one run, else this lane's in the batch
+
+    JITKV_DEVICE bool has(uint32_t key) const { return mask >> key & 1; }
+    JITKV_DEVICE Place place(uint32_t key) const {
+      return {shuffle(page, first_lane + key / kRunKeys), (first_key + key) % kPageSize};
+    }
+    JITKV_DEVICE char* row(const auto& cache, uint32_t head, uint32_t key, uint32_t further) const {
+      constexpr uint32_t kInner = std::remove_cvref_t<decltype(cache.token)>::inner;
+      if (kInner % kRunKeys && kRunKeys % kInner) return cache_address(cache, place(key + further), head);
+      if (kRunKeys == kTileKeys && kInner == 1)
+        return run_row + key * cache.token.stride + further * cache.token.stride;
+      char* const run =
+          kRunKeys == kTileKeys ? run_row : shuffle_address(run_row, first_lane + (key + further) / kRunKeys);
+      return run + axis_offset(cache.token, (key + further) % kRunKeys);
+    }
+  };
+
+  JITKV_DEVICE KeyGroups(const P& p, const KvSplit& split, uint32_t warp, uint32_t lane)
+      : list_(Mask<P>{p, split.all_queries}.keys_for(split.queries)), lookup_(p, split.request), warp_(warp),
+        lane_(lane), tile_(split.from + 2 * warp), end_(split.to) {
+    look_up(tile_);
+  }
+
+  JITKV_DEVICE bool has_next() const { return tile_ < end_; }
+
+  // Calls fetch(tile, 0 or 1) for the next group, which is the warp's `index`-th in its step.
+  JITKV_DEVICE void next(const Operand& kv, uint32_t kv_head, FaultSink errors, uint32_t index, auto fetch,
+                         auto describe) {
+    if (first_lane_ == 0) {
+      page_ = lookup_.page(errors);
+      row_ = cache_address(kv.cache, {page_, own_key(tile_) % kPageSize}, kv_head);
+      look_up(tile_ + 4 * kBatchGroups);
+    }
+    const uint32_t first_key = list_.first_key(tile_);
+    const int page = kRunKeys == 1 ? page_ : shuffle(page_, first_lane_ + lane_ / kRunKeys);
+    const uint32_t mask = ballot((page >= 0) & (kRunKeys == 1 || list_.keys.meets(first_key + lane_, 1)));
+    JITKV_UNROLL
+    for (uint32_t half = 0; half < 2; ++half) {
+      const uint32_t first_lane = first_lane_ + half * kGroupRuns / 2;
+      char* const row = kRunKeys == kTileKeys ? shuffle_address(row_, first_lane) : row_;
+      fetch(Tile{mask >> kTileKeys * half, first_key + kTileKeys * half, first_lane, page_, row}, half);
+    }
+    tile_ += 4, first_lane_ = (first_lane_ + kGroupRuns) % kWarpSize;
+    if (lane_ / 2 == index) present_ = mask >> lane_ % 2 * kTileKeys & 0xffff;
+    if (index == kStepGroups - 1)
+      describe(first_key - first_tile(index) * kTileKeys, first_tile(lane_ / 2) + lane_ % 2, present_,
+               lane_ / 2 < kStepGroups);
+  }
+
+  // Within its step.
+  JITKV_DEVICE uint32_t first_tile(uint32_t index) const { return 4 * index + 2 * warp_; }
+
+ private:
+  static JITKV_DEVICE char* shuffle_address(char* address, uint32_t lane) {
+    return reinterpret_cast<char*>(shuffle(reinterpret_cast<int64_t>(address), lane));
+  }
+
+  // Of this lane's run, in the batch that starts at `tile`.
+  JITKV_DEVICE uint32_t own_key(int tile) const {
+    return list_.first_key(tile + lane_ / kGroupRuns * 4) + lane_ % kGroupRuns * kRunKeys;
+  }
+
+  JITKV_DEVICE void look_up(int tile) {
+    lookup_.request(own_key(tile),
+                    (tile + int(lane_ / kGroupRuns * 4) < end_) & list_.keys.meets(own_key(tile), kRunKeys));
+  }
+
+  typename T::KeyTiles list_;
+  PageLookup<P> lookup_;
+  uint32_t warp_, lane_, present_ = 0, first_lane_ = 0, page_;
+  char* row_;
+  int tile_, end_;
 };
 
-// For 16-bit values in pages of any size.
+// For 16-bit rows in pages of any size.
 template <class T, class Operand, class Tile>
 struct CopyLoader : LoaderBase<T, Operand, Tile> {
-  static constexpr uint32_t kArrivals = 2 * (kWarpSize + 1), kWarps = 2, kWarpTiles = SharedTiles<T>::kWarpTiles;
+  static constexpr uint32_t kArrivals = 2 * (kWarpSize + 1), kWarps = 2;
+  static constexpr bool kNeedsFence = true;
 
   JITKV_DEVICE void load(const KvSplit& split, uint32_t kv_head, auto describe) {
-    typename SharedTiles<T>::Source source(this->p, this->lane, this->errors, split, this->warp);
+    KeyGroups<T, Operand> groups(this->p, split, this->warp, this->lane);
 #pragma unroll 1
-    for (int first = 0; first < (split.to - split.from) / 2; first += kWarpTiles) {
-      uint32_t rows = 0;  // of tile (first + lane)
+    while (groups.has_next()) {
       this->ring.acquire(this->at);
 #pragma unroll 1
-      for (uint32_t i = 0; i < kWarpTiles; ++i) {
-        const auto tile = source.tile(first + i);
-        this->copy_tile(tile, kv_head, 2 * i + this->warp);
-        if (i == this->lane) rows = tile.mask;
+      for (uint32_t i = 0; i < groups.kStepGroups; ++i) {
+        const auto fetch = [&](const auto& keys, uint32_t half) {
+          this->copy_tile(keys, kv_head, groups.first_tile(i) + half);
+        };
+        groups.next(this->kv, kv_head, this->errors, i, fetch, describe);
       }
-      describe(source.first_key(first) - this->warp * kTileKeys, 2 * this->lane + this->warp, rows,
-               this->lane < kWarpTiles);
       uint64_t* const full = this->ring.full + this->at.stage;
       cp_async_mbarrier_arrive_noinc(full);
       sync_warp();
@@ -136,99 +210,88 @@ struct CopyLoader : LoaderBase<T, Operand, Tile> {
   }
 };
 
-// For 8-bit values. A lane copies codes into a ring of its own, some tiles ahead, and then widens
-// those same codes into the stage: once for all of the block's rows.
-template <class T, class Operand, class Tile>
-struct WideningLoader : LoaderBase<T, Operand, Tile> {
-  static constexpr uint32_t kArrivals = 2, kWarps = 2, kWarpTiles = SharedTiles<T>::kWarpTiles;
-  // A lane has 16 codes of each 64, of two keys.
-  static constexpr uint32_t kVectors = Operand::head_dim / 16, kLaneVectors = Tile::kAtoms;
-  struct Codes {
-    AlignedWords<4> vectors[2][kLaneVectors][kWarpSize];
-    float scales[2][Operand::has_token_scales ? kWarpSize : 2];
+// For codes, and for x-packed and transposed layouts. A warp copies groups into a ring of its own, ahead of their use,
+// and then converts them into the stage: once for all of the block's rows.
+template <class T, class Operand, class Tile, int kStagingBytes>
+struct ConvertingLoader : LoaderBase<T, Operand, Tile> {
+  static constexpr uint32_t kArrivals = 2, kWarps = 2, kStepGroups = KeyGroups<T, Operand>::kStepGroups;
+  static constexpr bool kNeedsFence = false, kScaled = Operand::has_token_scales;
+  static constexpr Format kFormat = T::template kOperandFormat<Operand>;
+  using Staged = CacheTile<Operand, Operand::head_dim>;
+  struct alignas(128) Group {
+    Staged tiles[2];
+    typename Staged::Scales scales[2];
+    uint32_t mask;
   };
-  static constexpr uint32_t kLookahead = lesser<uint32_t>(T::Config::staging_bytes / sizeof(Codes), 2 * kWarpTiles);
-  static_assert(kLookahead >= 2, "the staging ring needs room for two tiles");
+  static constexpr uint32_t kLookahead = lesser<uint32_t>(kStagingBytes / sizeof(Group), 3 * kStepGroups);
+  static_assert(kLookahead > 0, "the staging ring needs room for a group");
 
   JITKV_DEVICE void load(const KvSplit& split, uint32_t kv_head, auto describe) {
-    typename SharedTiles<T>::Source source(this->p, this->lane, this->errors, split, this->warp);
-    const uint32_t tiles = (split.to - split.from) / 2;
-    uint32_t rows = 0, slot = 0;
+    KeyGroups<T, Operand> groups(this->p, split, this->warp, this->lane);
+    const uint32_t count = (split.to - split.from) / 4, lane = this->lane;
 #pragma unroll 1
-    for (uint32_t next = 0; next < tiles + kLookahead; ++next) {
-      Codes& codes = reinterpret_cast<Codes*>(this->staging)[slot];
-      slot = slot + 1 == kLookahead ? 0 : slot + 1;
+    for (uint32_t next = 0, slot = 0; next < count + kLookahead; ++next, slot = slot + 1 == kLookahead ? 0 : slot + 1) {
+      Group& group = reinterpret_cast<Group*>(this->staging)[slot];
       if (next >= kLookahead) {
-        cp_async_wait_group<kLookahead - 1>();
-        widen(codes, (next - kLookahead) % kWarpTiles);
-      }
-      if (next < tiles) {
-        const auto tile = source.tile(next);
-        fetch(tile, kv_head, codes);
-        if (next % kWarpTiles == this->lane) rows = tile.mask;
-        if (next % kWarpTiles == kWarpTiles - 1) {
-          describe(tile.first_key - (T::kStepTiles - 2 + this->warp) * kTileKeys, 2 * this->lane + this->warp, rows,
-                   this->lane < kWarpTiles);
+        const uint32_t index = (next - kLookahead) % kStepGroups;
+        cp_async_wait_group<kLookahead - 1>(), sync_warp();
+        if (index == 0) this->ring.acquire(this->at);
+        char* const rows = this->stages[this->at.stage].vector(groups.first_tile(index) * kTileKeys, 0);
+        JITKV_UNROLL
+        for (int half = 0; half < 2; ++half) convert(group, half, rows + Tile::offset(half * kTileKeys, 0));
+        if (index == kStepGroups - 1) fence_proxy_async();
+        sync_warp();
+        if (index == kStepGroups - 1) {
+          if (lane == 0) mbarrier_arrive(this->ring.full + this->at.stage);
+          this->at.advance();
         }
       }
+      const auto fetch = [&](const auto& keys, uint32_t half) {
+        group.tiles[half].template fetch<L2::kWholeLine>(this->kv, keys, kv_head, 0, lane);
+        group.scales[half].fetch(this->kv, keys, kv_head, 0, lane);
+        if (Operand::is_transposed && half == 0 && lane == 0) group.mask = keys.mask;
+      };
+      if (next < count) groups.next(this->kv, kv_head, this->errors, next % kStepGroups, fetch, describe);
       cp_async_commit_group();
     }
   }
 
  private:
-  JITKV_DEVICE void fetch(const auto& tile, uint32_t kv_head, Codes& codes) {
+  JITKV_DEVICE void convert(Group& group, int half, char* rows) {
     const uint32_t lane = this->lane;
-    JITKV_UNROLL
-    for (uint32_t j = 0; j < 2; ++j) {
-      const uint32_t key = 8 * j + lane / 4;
-      const Place place = tile.place(key);
-      char* const row = cache_address(this->kv.cache, place, kv_head, lane % 4 * 16);
-      JITKV_UNROLL
-      for (uint32_t v = 0; v < kLaneVectors; ++v) {
-        const bool exists = tile.has(key) && (4 * v + 4 <= kVectors || 4 * v + lane % 4 < kVectors);
-        cp_async_16(reinterpret_cast<char*>(&codes.vectors[j][v][lane]), row + axis_offset(this->kv.cache.dim, 64 * v),
-                    exists);
-      }
-      if constexpr (Operand::has_token_scales)
-        cp_async_4(&codes.scales[j][lane], scale_address(this->kv.scale, place, kv_head), tile.has(key));
+    const auto& scales = group.scales[half];
+    if constexpr (Operand::is_transposed) {
+      const auto scaled = [&](uint32_t pair, uint32_t key) {
+        return kScaled ? scale_f16x2<kFormat>(pair, scales.of_key(key), scales.of_key(key + 1)) : pair;
+      };
+      group.tiles[half].for_each_column_step(
+          group.mask >> half * kTileKeys, lane, [&](int step, uint2 first, uint2 second) {
+            const uint32_t key = lane % 4 * 2;
+            stmatrix_x4_trans(
+                rows + Tile::offset(lane % 16, 32 * step + lane / 16 * 16),
+                {scaled(first.x, key), scaled(first.y, key + 8), scaled(second.x, key), scaled(second.y, key + 8)});
+          });
+    } else {
+      group.tiles[half].template for_each_row_run<kFormat, kScaled>(
+          scales, lane, [&](int, uint32_t dim, const auto first, const auto second) {
+            constexpr int kAccess = lesser(2 * first.kWords, 8);
+            first.template store<kAccess>([&](int i) { return rows + Tile::offset(lane / 4, 2 * (dim + i)); });
+            second.template store<kAccess>(
+                [&](int i) { return rows + Tile::offset(lane / 4, 2 * (dim + i)) + Tile::kGroupBytes; });
+          });
     }
-  }
-
-  // `index` counts the warp's tiles in the step.
-  JITKV_DEVICE void widen(const Codes& codes, uint32_t index) {
-    constexpr Format kCodes = kFormatOf<Operand>;
-    const uint32_t lane = this->lane;
-    if (index == 0) this->ring.acquire(this->at);
-    Tile& stage = this->stages[this->at.stage];
-    JITKV_UNROLL
-    for (uint32_t i = 0; i < 2 * kLaneVectors; ++i) {
-      const uint32_t j = i / kLaneVectors, v = i % kLaneVectors;
-      const AlignedWords<4> sixteen = codes.vectors[j][v][lane];
-      JITKV_UNROLL
-      for (uint32_t half = 0; half < 2; ++half) {
-        const uint2 low = cvt_f16x4<kCodes>(sixteen.words[2 * half]),
-                    high = cvt_f16x4<kCodes>(sixteen.words[2 * half + 1]);
-        const Pack<Format::kFloat16, 8> exact = {{low.x, low.y, high.x, high.y}};
-        char* const target = stage.vector(lane / 4, lane % 4 * 2 + half) +
-                             (2 * (2 * index + this->warp) + j) * Tile::kGroupBytes + v * 1024;
-        const auto address = [&](int) { return target; };
-        if constexpr (Operand::has_token_scales)
-          to_pack<T::kFormat>(multiply(to_floats(exact), codes.scales[j][lane])).template store<8>(address);
-        else if constexpr (T::kFormat != Format::kFloat16)
-          to_pack<T::kFormat>(to_floats(exact)).template store<8>(address);
-        else exact.template store<8>(address);
-      }
-    }
-    if (index < kWarpTiles - 1) return;
-    fence_proxy_async(), sync_warp();
-    if (lane == 0) mbarrier_arrive(this->ring.full + this->at.stage);
-    this->at.advance();
   }
 };
 
-template <class T, class Operand, class Tile, bool kIsValue>
+template <class T, class Operand, class Tile, bool kIsValue,
+          int kStagingBytes = kIsValue ? T::Config::value_staging_bytes : T::Config::key_staging_bytes>
 using LoaderFor = std::conditional_t<
-    T::kIsQuantized, WideningLoader<T, Operand, Tile>,
+    kStagingBytes != 0, ConvertingLoader<T, Operand, Tile, kStagingBytes>,
     std::conditional_t<T::Config::uses_tma, TmaLoader<T, Operand, Tile, kIsValue>, CopyLoader<T, Operand, Tile>>>;
+
+template <class T>
+using KeyLoader = LoaderFor<T, typename T::Key, typename T::KeyTile, false>;
+template <class T>
+using ValueLoader = LoaderFor<T, typename T::Value, typename T::ValueTile, true>;
 
 }  // namespace jitkv

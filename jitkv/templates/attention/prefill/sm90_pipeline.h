@@ -3,7 +3,7 @@
 #pragma once
 #include "arch/cuda/mbarrier.h"
 #include "arch/cuda/wgmma.h"
-#include "attention/prefill/scheduler.h"
+#include "attention/prefill/kernel.h"
 
 namespace jitkv {
 
@@ -14,9 +14,10 @@ struct alignas(1024) SmemTile {
   static constexpr int kAtoms = ceil_div(kDims, 64), kVectors = 8 * kAtoms, kGroupBytes = kAtoms * 1024;
   char bytes[kRows / 8 * kGroupBytes];
 
-  JITKV_DEVICE char* vector(uint32_t row, uint32_t index) {
-    return bytes + row / 8 * kGroupBytes + index / 8 * 1024 + row % 8 * 128 + (index % 8 ^ row % 8) * 16;
+  static JITKV_DEVICE uint32_t offset(uint32_t row, uint32_t byte) {
+    return row / 8 * kGroupBytes + byte / 128 * 1024 + row % 8 * 128 + (byte % 128 ^ row % 8 * 16);
   }
+  JITKV_DEVICE char* vector(uint32_t row, uint32_t index) { return bytes + offset(row, 16 * index); }
   // For Q and K: the dims from 16 k on, of the rows from `first_row` on.
   JITKV_DEVICE uint64_t dims_from(int k, uint32_t first_row = 0) const {
     return make_smem_desc<16, kGroupBytes>(bytes + first_row / 8 * kGroupBytes, k / 4 * 1024 + k % 4 * 32);
@@ -61,12 +62,14 @@ struct Sm90PrefillTraits : PrefillTraits<P> {
   static constexpr int kConsumers = T::kRows / 64, kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kStages = Config::stages;
 
-  static constexpr bool kIsQuantized = CodecOf<typename T::Key>::kIsQuantized;
-  static_assert(kIsQuantized == CodecOf<typename T::Value>::kIsQuantized, "K and V are both quantised, or neither");
-  // 8-bit codes become fp16 in one instruction. Multiplied by a token's scale, they need the query's range.
-  static constexpr Format kFormat =
-      kIsQuantized && !T::Key::has_token_scales && !T::Value::has_token_scales ? Format::kFloat16 : T::Query::format;
+  // Codes become fp16 exactly, in an instruction or two. Multiplied by a token's scale, they need more range.
+  template <class Operand>
+  static constexpr Format kOperandFormat =
+      CodecOf<Operand>::kIsInt4                                      ? Format::kBfloat16
+      : CodecOf<Operand>::kIsQuantized && !Operand::has_token_scales ? Format::kFloat16
+                                                                     : T::Query::format;
 
+  using Scheduler = PrefillScheduler<Sm90PrefillTraits, kThreads>;
   using QueryRows = SmemTile<T::kRows, T::kKeyDims>;
   using KeyTile = SmemTile<T::kStepKeys, T::kKeyDims>;
   using ValueTile = SmemTile<T::kStepKeys, T::kValueDims>;
@@ -80,13 +83,19 @@ struct Sm90PrefillTraits : PrefillTraits<P> {
   static constexpr uint32_t kStepInfos = 8;
 
   struct SharedStorage {
-    QueryRows query;
+    union {
+      typename Scheduler::Scratch scheduler;
+      QueryRows query;
+    };
     KeyTile keys[kStages];
     ValueTile values[kStages];
-    alignas(16) char codes[4][greater<int>(Config::staging_bytes, 16)];  // for each producer warp
+    // For each producer warp, where the cache's bytes need more than a copy.
+    alignas(128) char key_staging[2][greater<int>(Config::key_staging_bytes, 64)];
+    char value_staging[2][greater<int>(Config::value_staging_bytes, 64)];
     Pipeline<kStages> key_pipeline, value_pipeline;
     Pipeline<1> query_pipeline;
     Pipeline<2> item_pipeline;
+    WorkQueue queue;
     WorkItem items[2];
     StepInfo steps[kStepInfos];
   };

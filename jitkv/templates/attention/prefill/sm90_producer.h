@@ -13,31 +13,30 @@ template <class T>
 struct Sm90Producer {
   using P = typename T::Params;
   using Shared = typename T::SharedStorage;
-  using KeyLoader = LoaderFor<T, typename T::Key, typename T::KeyTile, false>;
-  using ValueLoader = LoaderFor<T, typename T::Value, typename T::ValueTile, true>;
   static constexpr uint32_t kQueryThreads = 2 * kWarpSize;
 
   static JITKV_DEVICE void run(const P& p, FaultSink errors, const PrefillWorkspace<T>& workspace,
                                const TensorMaps& maps, Shared& shared, uint32_t warp) {
     const uint32_t lane = threadIdx.x % kWarpSize;
     if (warp < 2) {
-      KeyLoader loader{{p, p.key, errors, shared.keys, shared.key_pipeline, shared.codes[warp], maps.keys, warp, lane}};
+      KeyLoader<T> loader{
+          {p, p.key, errors, shared.keys, shared.key_pipeline, shared.key_staging[warp], maps.keys, warp, lane}};
       load_keys(p, workspace, shared, loader);
     } else {
-      ValueLoader loader{
-          {p, p.value, errors, shared.values, shared.value_pipeline, shared.codes[warp], maps.values, warp % 2, lane}};
+      ValueLoader<T> loader{{p, p.value, errors, shared.values, shared.value_pipeline, shared.value_staging[warp % 2],
+                             maps.values, warp % 2, lane}};
       load_queries_and_values(p, shared, loader);
     }
   }
 
  private:
   static JITKV_DEVICE void load_keys(const P& p, const PrefillWorkspace<T>& workspace, Shared& shared,
-                                     KeyLoader& loader) {
+                                     KeyLoader<T>& loader) {
     WorkFetcher<T> fetcher;
     uint32_t steps_done = 0;
     for (Pipeline<2>::Position at;; sync_warp(), shared.item_pipeline.release(at)) {
       if (loader.warp == 0) {
-        const WorkItem next = fetcher.next(p, workspace, loader.lane);
+        const WorkItem next = fetcher.next(p, workspace, shared.queue, loader.lane);
         shared.item_pipeline.acquire(at);
         if (loader.lane == 0) shared.items[at.stage] = next, mbarrier_arrive(shared.item_pipeline.full + at.stage);
       }
@@ -52,12 +51,12 @@ struct Sm90Producer {
                         ballot(has_tile && present != 0xffff) || !common.holds(first_key, T::kStepKeys);
                     if (has_tile) info.present[tile] = present;
                     if (loader.lane == 0 && loader.warp == 0) info.first_key = first_key;
-                    if (loader.lane < 3 - KeyLoader::kWarps) info.needs_mask[loader.warp + loader.lane] = needs_mask;
+                    if (loader.lane < 3 - KeyLoader<T>::kWarps) info.needs_mask[loader.warp + loader.lane] = needs_mask;
                   });
     }
   }
 
-  static JITKV_DEVICE void load_queries_and_values(const P& p, Shared& shared, ValueLoader& loader) {
+  static JITKV_DEVICE void load_queries_and_values(const P& p, Shared& shared, ValueLoader<T>& loader) {
     Pipeline<1>::Position query_at;
     for (Pipeline<2>::Position at;; sync_warp(), shared.item_pipeline.release(at)) {
       shared.item_pipeline.wait(at);

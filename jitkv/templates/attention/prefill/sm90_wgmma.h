@@ -1,7 +1,6 @@
 // Prefill on SM90: a persistent, warp-specialised kernel. One warpgroup produces tiles of Q, K and V
 // in shared memory, and the others consume them with wgmma.
 #pragma once
-#include "attention/prefill/kernel.h"
 #include "attention/prefill/sm90_consumer.h"
 #include "attention/prefill/sm90_producer.h"
 
@@ -19,15 +18,16 @@ void prefill_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink error
   auto& shared = shared_storage<typename T::SharedStorage>();
   const uint32_t warp = shuffle(uint32_t(threadIdx.x / kWarpSize), 0);
   if (threadIdx.x == 0) {
-    shared.key_pipeline.init(Producer::KeyLoader::kArrivals, kConsumerWarps);
-    shared.value_pipeline.init(Producer::ValueLoader::kArrivals, kConsumerWarps);
+    shared.key_pipeline.init(KeyLoader<T>::kArrivals, kConsumerWarps);
+    shared.value_pipeline.init(ValueLoader<T>::kArrivals, kConsumerWarps);
     shared.query_pipeline.init(Producer::kQueryThreads, kConsumerWarps);
     shared.item_pipeline.init(1, 4 + kConsumerWarps);
     if (T::Config::uses_tma) fence_proxy_async(), prefetch_tensormap(maps.keys), prefetch_tensormap(maps.values);
   }
-  __syncthreads();
-  wait_for_previous_kernel(workspace.queue, p);
+  wait_for_previous_kernel(workspace.state, p);
+  // Attention writes no table and no page, and what came before it has ended.
   release_next_kernel();
+  T::Scheduler::run(p, errors, workspace, shared.scheduler, shared.queue, warp);
   if (warp < 4) {
     setmaxnreg_dec<kProducerRegisters>();
     Producer::run(p, errors, workspace, maps, shared, warp);
@@ -45,8 +45,8 @@ Status run_prefill(const P& p, Context& context) {
   return launch_prefill<T, Shared>(p, context, kernel, [&](const PrefillWorkspace<T>& workspace) {
     TensorMaps maps{};
     if constexpr (T::Config::uses_tma) {
-      JITKV_TRY(Sm90Producer<T>::KeyLoader::make_map(context, p, p.key, maps.keys));
-      JITKV_TRY(Sm90Producer<T>::ValueLoader::make_map(context, p, p.value, maps.values));
+      JITKV_TRY(KeyLoader<T>::make_map(context, p, p.key, maps.keys));
+      JITKV_TRY(ValueLoader<T>::make_map(context, p, p.value, maps.values));
     }
     return launch_persistent<Shared>(context, kernel, workspace.blocks, T::kThreads, p, fault_sink(context), workspace,
                                      maps);

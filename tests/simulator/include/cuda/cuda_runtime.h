@@ -93,3 +93,18 @@ inline cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, c
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t = nullptr) {
   return __builtin_memset(to, byte, bytes), cudaSuccess;
 }
+
+inline cudaError_t cudaMalloc(void** pointer, size_t bytes) { return cudaHostAlloc(pointer, bytes, 0); }
+
+// There is one stream, and no capture.
+constexpr unsigned cudaStreamNonBlocking = 1, cudaUserObjectNoDestructorSync = 1, cudaGraphUserObjectMove = 1;
+using cudaGraph_t = struct CUgraph_st*;
+using cudaUserObject_t = struct CUuserObject_st*;
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }
+inline cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaStreamGetId(cudaStream_t, unsigned long long* id) { return *id = 0, cudaSuccess; }
+inline cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, auto*...) {
+  return cudaStreamIsCapturing(stream, status);
+}
+inline cudaError_t cudaUserObjectCreate(cudaUserObject_t*, auto...) { return cudaErrorInvalidValue; }
+inline cudaError_t cudaGraphRetainUserObject(cudaGraph_t, auto...) { return cudaErrorInvalidValue; }

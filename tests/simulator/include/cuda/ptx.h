@@ -70,6 +70,8 @@ SIMULATED void lop3(b32& d, b32 a, b32 b, b32 c, b32 table) {
     if (table >> row & 1) d |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
 }
 
+SIMULATED u32 atomic_add(u64 address, u32 value) { return atomicAdd((u32*)address, value); }
+
 // Floats.
 SIMULATED f32 flushed(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 
