@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from ..build.params import Params
+from ..layout import UINT4
 from .arguments.caches import CacheArguments
 from .arguments.kv import KvOperand, both_params, resolve_operands, token_lanes
 from .arguments.views import TableArguments, check_writable, index_params, table_params
@@ -29,6 +30,8 @@ def gather(
     key_scale: Tensor | None = None,
     value_scale: Tensor | None = None,
     first: Tensor | None = None,
+    key_factor: Tensor | None = None,
+    value_factor: Tensor | None = None,
 ) -> None:
     """Reads tokens `first[r]...` of request r into rows `starts[r]:starts[r + 1]` of the outputs.
 
@@ -38,15 +41,16 @@ def gather(
         key_cache, value_cache: the pages, with the axes that `layout` names and any strides.
             `value_cache` is None if `key_cache` holds V too.
         layout, layer: the caches' axes, and the index along an `L` axis.
-        cache_dtype: what a uint8 cache holds.
+        cache_dtype: what a uint8 cache holds, such as "int4", or K's and V's as "int8,int4".
         page_table: int32 or int64 [requests, columns].
         page_scale, page_offset: a table entry e means page `e * page_scale + page_offset`.
         starts: int32 or int64 [requests + 1].
         key_out, value_out: [rows, heads, head size], in fp32, fp16, bf16 or the cache's dtype.
             Rows of no request are left alone.
         key_scale, value_scale: fp32, for an 8-bit cache: one element, [heads], [pages, 1, heads]
-            or [pages, page_size, heads].
+            or [pages, page_size, heads]. For a 4-bit cache, what `write_quantized` filled.
         first: int32 or int64 [requests]; by default zeros.
+        key_factor, value_factor: fp32 of one element, for nvfp4: as given to `write_quantized`.
     """
 
 
@@ -94,12 +98,15 @@ def _thread_params(call: Call, operands: list[KvOperand]) -> Params:
     most = _LOADS_IN_FLIGHT // len(operands)
     steps = max(n for n in range(1, most + 1) if n == 1 or max(counts) % (n * _LANES_PER_LINE) == 0)
     lanes = max(counts) // steps
+    if is_rotated := any(kv.cache.dtype == UINT4 for kv in operands):
+        # A row's threads rotate it back together: a power of two of them, in one warp.
+        lanes = min(1 << (lanes - 1).bit_length(), call.target.warp_size)
     per_operand = [
         {**kv.params(call, kv.vector(call)), "steps": -(-count // lanes)}
         for kv, count in zip(operands, counts, strict=True)
     ]
     return {
         "token_lanes": token_lanes(operands),
-        "lanes": call.specialise(lanes),
+        "lanes": lanes if is_rotated else call.specialise(lanes),
         **both_params(per_operand),
     }

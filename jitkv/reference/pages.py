@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .formats import LARGEST, ROW_CODECS, RowCodec, bits, dequantize, quantize
-from .four_bit import FOUR_BIT, unpack_int4, unpack_nvfp4
+from .four_bit import FOUR_BIT, pack_int4, pack_nvfp4, unpack_int4, unpack_nvfp4
 
 
 def arrange(tensor: Tensor, layout: str, order: str) -> Tensor:
@@ -89,9 +89,14 @@ class Pages:
         return dequantize(rows, self.scales(page, offset)).to(dtype)
 
     def write(self, page: Tensor, offset: Tensor, rows: Tensor) -> None:
-        """Store values in the cache's format, with the scales as they are."""
+        """Store values, with the scales as they are, but for 4-bit ones."""
         dtype = self.data.dtype
-        if dtype not in LARGEST:
+        if self.four_bit:
+            assert self.scale is not None
+            is_int4 = self.four_bit == "int4"
+            rows, scales = pack_int4(rows) if is_int4 else pack_nvfp4(rows, self.factor)
+            bits(self.scale)[page, offset] = bits(scales)
+        elif dtype not in LARGEST:
             rows = rows.to(dtype)
         elif rows.itemsize > 1:
             rows = quantize(rows, dtype, self.scales(page, offset))

@@ -61,11 +61,12 @@ def write_quantized(scale_max: float | None, **arguments: Any) -> None:
     """Compute per-token or per-page scales, then write with them."""
     for pages, page, offset, rows in _new_tokens(**arguments):
         assert pages.scale is not None
-        needed = computed_scale(rows, scale_max or LARGEST[pages.data.dtype])
-        if pages.scale.shape[1] == pages.size:
-            pages.scale[page, offset] = needed
-        else:
-            _update_page_scales(pages, page, offset, needed)
+        if not pages.four_bit:
+            needed = computed_scale(rows, scale_max or LARGEST[pages.data.dtype])
+            if pages.scale.shape[1] == pages.size:
+                pages.scale[page, offset] = needed
+            else:
+                _update_page_scales(pages, page, offset, needed)
         pages.write(page, offset, rows)
 
 

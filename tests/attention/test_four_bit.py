@@ -34,8 +34,6 @@ NAMES = [
 
 @pytest.mark.parametrize("name", NAMES)
 def test_model(addressing_backend, name):
-    if addressing_backend.name == "cpu":
-        pytest.skip("the CPU's attention refuses 4 bits")
     check_model(addressing_backend, name, MODELS[name], LENGTHS)
 
 

@@ -76,6 +76,12 @@ def resolve_caches(
     return key, value
 
 
+def refuse_four_bit(call: Call, cache: CacheArguments, instead: str) -> None:
+    if any(held.bits == 4 for held in parse_formats(cache.cache_dtype) or ()):
+        expected = f"a format of 8 bits or more ({instead})"
+        raise call.error("cache_dtype", expected, repr(cache.cache_dtype))
+
+
 def _formats(call: Call, cache: CacheArguments) -> Sequence[CacheFormat | None]:
     """K's and V's; None where the tensor's dtype is all that is known."""
     if cache.cache_dtype is None:

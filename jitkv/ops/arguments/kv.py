@@ -3,17 +3,17 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...build.params import Params
 from ...build.program import Float, Int
 from ...formats import FLOAT_DTYPES, LARGEST, bits_format
-from ...layout import Geometry
+from ...layout import E2M1, UINT4, Geometry
 from ..planning import Call, Operand
 from .caches import CacheArguments, resolve_caches
-from .scales import Scale, resolve_scale
+from .scales import Scale, resolve_scales
 from .views import ACCESS_BYTES, as_rows, cache_params, check_dtype, rows_params
 
 MAX_HEAD_IN_REGISTERS = 4096  # where a kernel needs a whole head at once
@@ -39,6 +39,10 @@ class KvOperand:
     scale_max: Float
     batch_gap: Int = 0  # of a [batch, sequence] source: extra bytes between two sequences
 
+    @property
+    def is_four_bit(self) -> bool:
+        return self.cache.packing > 1
+
     def vector(self, call: Call) -> int:
         """How many dims a GPU thread moves at once."""
         if not call.target.is_gpu:
@@ -50,9 +54,10 @@ class KvOperand:
         """With `as_bits`, plain copies of one width share a binary."""
         is_copy = as_bits and self.rows.dtype == self.cache.dtype
         format = bits_format(self.rows.itemsize) if is_copy else None
+        head_dim, is_constant = self.cache.head_dim, self.is_four_bit and call.target.is_gpu
         return {
             "present": True,
-            "head_dim": call.specialise(self.cache.head_dim),
+            "head_dim": head_dim if is_constant else call.specialise(head_dim),
             "vector": vector,
             "scaling": self.scaling,
             "scale_max": self.scale_max,
@@ -72,6 +77,8 @@ def both_params(operands: Sequence[Params]) -> Params:
 
 def token_lanes(operands: list[KvOperand]) -> int:
     """How many neighbouring threads should take neighbouring tokens, not neighbouring dims."""
+    if any(kv.is_four_bit for kv in operands):
+        return 1
     for cache in (kv.cache for kv in operands):
         token_stride = cache.token.inner_stride if cache.token.inner > 1 else cache.token.stride
         is_dense = cache.dim.run(cache.dtype.itemsize) == cache.head_dim
@@ -91,9 +98,7 @@ def resolve_operands(
     if key.ndim not in (2, 3):
         raise call.error(key.name, "shape [tokens, heads, width]", list(key.shape))
     keys, values = resolve_caches(call, cache, key.shape[-1])
-    layout, layer = cache.layout, cache.layer
-    if any(rows and rows.packing > 1 for rows in (keys, values)):
-        raise call.error("cache_dtype", "a format of 8 bits or more", repr(cache.cache_dtype))
+    layout = cache.layout
     if cache.has_latent_format:
         if value is None and values and key.shape[-1] == keys.head_dim + values.head_dim:
             last = key.ndim - 1
@@ -108,34 +113,31 @@ def resolve_operands(
     if value is not None and values is None:
         expected = f"a tensor for {value.name}, as layout {layout!r} leaves no room in key_cache"
         raise call.error("value_cache", expected, None)
-    operands = [_operand(call, key, keys, cache.key_scale, layer)]
+    operands = [_operand(call, key, keys, cache.key_scale)]
     if value is not None and values is not None:
-        operands.append(_operand(call, value, values, cache.value_scale, layer))
-    else:
-        resolve_scale(call, cache.value_scale, None, layer)
-    return operands
+        operands.append(_operand(call, value, values, cache.value_scale))
+    scales = resolve_scales(call, cache, keys, values)
+    return [replace(kv, scale=scale) for kv, scale in zip(operands, scales, strict=False)]
 
 
-def _operand(
-    call: Call, given: Operand, cache: Geometry, scale: Operand | None, layer: Int
-) -> KvOperand:
+def _operand(call: Call, given: Operand, cache: Geometry, scale: Operand | None) -> KvOperand:
+    """Still without its scale."""
     rows = as_rows(call, given, cache.heads, cache.head_dim)
     if cache.dtype == torch.uint8 and rows.dtype != torch.uint8:
         raise call.error("cache_dtype", "the name of what the uint8 cache holds", None)
-    copyable = () if cache.scale_block else (cache.dtype,)
+    copyable = () if cache.scale_block or cache.packing > 1 else (cache.dtype,)
     check_dtype(call, rows, dict.fromkeys([*FLOAT_DTYPES, *copyable]))
     if scale is not None and rows.dtype == cache.dtype:
         raise call.error(scale.name, f"None for a bit copy of {rows.dtype}", scale.describe())
-    if cache.scale_block:
+    if cache.packing > 1 and cache.head_dim > MAX_HEAD_IN_REGISTERS:
+        expected = f"a head size of at most {MAX_HEAD_IN_REGISTERS}"
+        raise call.error(rows.name, expected, cache.head_dim)
+    if cache.scale_block or cache.dtype == E2M1:
         scaling = Scaling.PER_BLOCK
+    elif cache.dtype == UINT4:
+        scaling = Scaling.PER_TOKEN
     elif cache.dtype in LARGEST and rows.dtype != cache.dtype:
         scaling = Scaling.GIVEN
     else:
         scaling = Scaling.NONE
-    return KvOperand(
-        rows,
-        cache,
-        resolve_scale(call, scale, cache, layer),
-        scaling,
-        LARGEST.get(cache.dtype, 1.0),
-    )
+    return KvOperand(rows, cache, Scale(), scaling, LARGEST.get(cache.dtype, 1.0))

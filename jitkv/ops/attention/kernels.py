@@ -131,8 +131,6 @@ PLAIN = Kernel("decode_plain", configure=configs.plain)
 
 def choose(call: Call, problem: Problem) -> Kernel:
     if not call.target.is_gpu:
-        if any(part.cache.dtype in FOUR_BIT_DTYPES for part in problem.parts):
-            raise call.error("cache_dtype", "a format of 8 bits or more on the CPU", "4 bits")
         return CPU
     for kernel in TUNED:
         if (reason := kernel.why_not(problem, call.target)) is None:

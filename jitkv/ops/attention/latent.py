@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ...build.program import Int
-from ...formats import parse_formats
 from ...layout import Geometry
-from ..arguments.caches import CacheArguments, resolve_caches
+from ..arguments.caches import CacheArguments, refuse_four_bit, resolve_caches
 from ..arguments.scales import resolve_scale
 from ..arguments.views import TableArguments
 from ..planning import CacheDtype, Call, Dynamic, Operand
@@ -134,9 +133,8 @@ def _problem(
     cache, latent_size, layout, layer, cache_dtype, scale = vars(latents).values()
     call.run_on_device_of(batch.query)
     width = check_query(call, batch.query)
-    if (formats := parse_formats(cache_dtype)) and formats[0].bits == 4:
-        raise call.error("cache_dtype", "a format of 8 bits or more", repr(cache_dtype))
     arguments = CacheArguments(cache, None, layout, layer, cache_dtype, scale)
+    refuse_four_bit(call, arguments, "4 bits are for separate K and V")
     rows, rest = resolve_caches(call, arguments, width)
     check_cache(call, cache.name, rows)
     scaled = resolve_scale(call, scale, rows, layer)

@@ -1,4 +1,4 @@
-"""write_quantized: an 8-bit write that computes its scales, per token or per page."""
+"""write_quantized: an 8- or 4-bit write that computes its scales."""
 
 from dataclasses import replace
 
@@ -43,24 +43,29 @@ def write_quantized(
     cache_dtype: CacheDtype = None,
     scale_max: float | None = None,
     pad_slot: int = -1,
+    key_factor: Tensor | None = None,
+    value_factor: Tensor | None = None,
 ) -> None:
-    """Like `write` into an 8-bit cache, but computes each scale as `amax / scale_max`.
+    """Like `write` into an 8- or 4-bit cache, but computes the scales.
 
-    A write at a page's offset 0 starts a page's scale afresh. A later one can only raise it, and
-    then rewrites the page's earlier tokens. With such scales, a page's new tokens must be adjacent
-    in the call and in slot order.
+    An 8-bit scale is `amax / scale_max`. A write at a page's offset 0 starts a page's scale afresh.
+    A later one can only raise it, and then rewrites the page's earlier tokens. With such scales, a
+    page's new tokens must be adjacent in the call and in slot order.
 
     Args:
         key, value: fp32, fp16 or bf16 [tokens, heads, head size]. `value` may be None.
         key_scale, value_scale: fp32 [pages, page_size, heads] for a scale per token, or
-            [pages, 1, heads] for one per page.
+            [pages, 1, heads] for one per page. int4 takes the first, and nvfp4 takes
+            float8_e4m3fn or uint8 [pages, page_size, heads, head size / 16].
         slots: int32 or int64 [tokens], each `page * page_size + offset`. A negative slot, or
             `pad_slot`, is skipped.
         key_cache, value_cache: the pages, with the axes that `layout` names and any strides.
-            `value_cache` is None if `key_cache` holds V too.
+            `value_cache` is None if `key_cache` holds V too. A 4-bit row is head size / 2 bytes.
         layout, layer: the caches' axes, and the index along an `L` axis.
-        cache_dtype: what a uint8 cache holds.
-        scale_max: by default the format's largest value.
+        cache_dtype: what a uint8 cache holds, such as "int4", or K's and V's as "int8,int4".
+        scale_max: for an 8-bit format; by default its largest value.
+        key_factor, value_factor: fp32 of one positive element, by which all of an nvfp4 tensor's
+            values are divided. The default is 1.
     """
 
 
@@ -80,6 +85,8 @@ def plan_write_quantized(
     if scale_max is not None and not 1 <= scale_max <= _LARGEST_SCALE_MAX:
         raise call.error("scale_max", f"a number from 1 to {_LARGEST_SCALE_MAX}", scale_max)
     operands = resolve_operands(call, key, value, cache)
+    if scale_max is not None and all(kv.is_four_bit for kv in operands):
+        raise call.error("scale_max", f"None for {cache.cache_dtype}", scale_max)
     given = cache.key_scale, cache.value_scale
     check_writable(call, cache.key_cache, cache.value_cache, *given)
     listed = slot_params(call, slots, pad_slot, operands)
@@ -90,7 +97,7 @@ def plan_write_quantized(
             replace(kv, scaling=Scaling.PER_PAGE, batch_gap=gap)
             for kv, gap in zip(operands, batch[1:], strict=True)
         ]
-    if per_token := [kv for kv in operands if kv.scaling is Scaling.PER_TOKEN]:
+    if per_token := [kv for kv in operands if kv.scaling is not Scaling.PER_PAGE]:
         launch_write(call, per_token, listed)
     if per_page := [kv for kv in operands if kv.scaling is Scaling.PER_PAGE]:
         if call.debug:
@@ -104,6 +111,8 @@ def _computing(
     call: Call, kv: KvOperand, scale: Operand | None, name: str, scale_max: Float | None
 ) -> KvOperand:
     cache = kv.cache
+    if kv.is_four_bit:
+        return kv
     if scale is None or kv.scale.kind not in _SCALINGS:
         expected = f"[{cache.pages}, {cache.page_size} or 1, {cache.heads}], per token or per page"
         raise call.error(scale.name if scale else name, expected, scale and list(scale.shape))

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...build.params import Params
 from ...build.program import Float, Int
 from ...formats import FLOAT_DTYPES
-from ..arguments.caches import MAX_HEADS, CacheArguments
+from ..arguments.caches import MAX_HEADS, CacheArguments, refuse_four_bit
 from ..arguments.kv import MAX_HEAD_IN_REGISTERS, KvOperand, both_params, resolve_operands
 from ..arguments.views import as_rows, check_dtype, check_writable, index_params, rows_params
 from ..planning import CacheDtype, Call, Dynamic, Operand, Overlaps, Written
@@ -82,6 +82,7 @@ def plan_rotary_write(
         raise call.error("cache_dtype", expected, repr(cache.cache_dtype))
     if not 0 <= eps <= torch.finfo(torch.float32).max:
         raise call.error("eps", "a finite number, 0 or more", eps)
+    refuse_four_bit(call, cache, "`write_quantized` takes this one")
     operands = resolve_operands(call, key, value, cache)
     check_writable(call, cache.key_cache, cache.value_cache, query, key_out)
     listed = slot_params(call, slots, pad_slot, operands)

@@ -1,11 +1,13 @@
 """write: K and V into their slots, as they are, cast, or divided by given scales."""
 
+import math
+
 from torch import Tensor
 
 from ...build import settings
 from ...build.params import Params
 from ...build.program import Int
-from ..arguments.caches import CacheArguments
+from ..arguments.caches import CacheArguments, refuse_four_bit
 from ..arguments.kv import KvOperand, Scaling, both_params, resolve_operands, token_lanes
 from ..arguments.views import check_writable, widest_access
 from ..planning import CacheDtype, Call, Dynamic, Operand, Overlaps, Written
@@ -14,6 +16,8 @@ from .slots import slot_params
 
 STAGES_TOKENS = Overlaps(staged=("slots", "key", "value"))
 _BLOCK_THREADS = 256
+# Of a thread, in a 4-bit write: an nvfp4 block, and enough that an int4 row's shuffles are few.
+_FOUR_BIT_DIMS = 16
 
 
 @op(STAGES_TOKENS)
@@ -55,6 +59,7 @@ def plan_write(
     pad_slot: Int = -1,
 ) -> None:
     call.run_on_device_of(key)
+    refuse_four_bit(call, cache, "`write_quantized` takes this one")
     operands = resolve_operands(call, key, value, cache)
     check_writable(call, cache.key_cache, cache.value_cache)
     launch_write(call, operands, slot_params(call, slots, pad_slot, operands))
@@ -74,9 +79,14 @@ def launch_write(call: Call, operands: list[KvOperand], slots: Params) -> None:
 
 def _thread_params(call: Call, operands: list[KvOperand]) -> Params:
     """Shares a row among `lanes` threads, each of which takes `steps` vectors."""
-    vectors = [kv.vector(call) for kv in operands]
+    vectors = [
+        math.gcd(_FOUR_BIT_DIMS, kv.cache.head_dim) if kv.is_four_bit else kv.vector(call)
+        for kv in operands
+    ]
     counts = [kv.cache.head_dim // vector for kv, vector in zip(operands, vectors, strict=True)]
     tokens, lanes = token_lanes(operands), max(counts)
+    if any(kv.is_four_bit for kv in operands):
+        lanes = -(-max(kv.cache.head_dim for kv in operands) // _FOUR_BIT_DIMS)
     if any(kv.scaling is Scaling.PER_TOKEN for kv in operands):
         # A row's threads find its largest value together: a power of two of them, in one block.
         sharing_a_row = call.target.warp_size if tokens == 1 else _BLOCK_THREADS // tokens

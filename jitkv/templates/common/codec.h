@@ -66,13 +66,17 @@ struct Codec {
     else return load_scale(given, place, head);
   }
 
-  // One value, before the row's scale. An int4 value is still rotated.
+  // What a 4-bit code stands for, before the row's scale. An int4 value is still rotated.
+  static JITKV_DEVICE float value_of(float code, const auto& given, Place place, uint32_t head, uint32_t dim) {
+    if constexpr (kIsInt4) return code - int4_scale(given, place, head).zero();
+    else return code * load_float<Format::kE4m3fn>(nvfp4_scale_address(given, place, head, dim));
+  }
+
+  // One value, before the row's scale.
   static JITKV_DEVICE float read(const Cache& cache, const auto& given, Place place, uint32_t head, uint32_t dim) {
     char* const address = cache_address(cache, place, head, dim);
     if constexpr (kIsFourBit<kElement>) {
-      const float code = decode<kElement>(at<uint8_t>(address) >> dim % 2 * 4 & 15);
-      if constexpr (kIsInt4) return code - int4_scale(given, place, head).zero();
-      else return code * load_float<Format::kE4m3fn>(nvfp4_scale_address(given, place, head, dim));
+      return value_of(decode<kElement>(at<uint8_t>(address) >> dim % 2 * 4 & 15), given, place, head, dim);
     } else {
       const float value = load_float<kElement>(address);
       return kHasBlockScales ? value * at<float>(scale_address(cache, place, head, dim)) : value;

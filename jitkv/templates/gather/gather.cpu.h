@@ -1,6 +1,6 @@
 // gather.
 #pragma once
-#include "common/kv_operand.cpu.h"
+#include "common/four_bit.cpu.h"
 
 namespace jitkv {
 
@@ -16,6 +16,19 @@ void read_elements(const Operand& kv, char* row, Place place, uint32_t head, int
   });
 }
 
+template <class Operand>
+void read_four_bit_row(const Operand& kv, char* row, Place place, uint32_t head) {
+  using RowCodec = Codec<decltype(Operand::cache)>;
+  constexpr Format kTo = decltype(Operand::rows)::format;
+  float x[kMostFourBitDims];
+  read_four_bit(kv, place, head, 1.f, x);
+  // The step comes last, so that no sum of the rotation overflows.
+  if (RowCodec::kIsInt4) hadamard(x, kv.head_dim);
+  const float scale = RowCodec::row_scale(kv.scale, place, head);
+  for (int64_t dim = 0, dims = kv.head_dim, stride = kv.rows.dim_stride; dim < dims; ++dim)
+    store_float<kTo>(row + dim * stride, RowCodec::template fit<kTo>(x[dim] * scale));
+}
+
 // A negative page reads as zeros.
 template <class Params, class Operand>
 void read_token(const Params& p, const Operand& kv, int64_t token, Place place) {
@@ -25,6 +38,8 @@ void read_token(const Params& p, const Operand& kv, int64_t token, Place place) 
       for (int64_t dim = 0; dim < kv.head_dim; ++dim) {
         at<Bits<decltype(Operand::rows)::format>>(row + dim * kv.rows.dim_stride) = 0;
       }
+    } else if constexpr (kIsFourBit<decltype(Operand::cache)::format>) {
+      read_four_bit_row(kv, row, place, head);
     } else if (is_plain_copy(kv)) {
       memmove(row, cache_address(kv.cache, place, head), kv.head_dim * kv.rows.dim_stride);
     } else {

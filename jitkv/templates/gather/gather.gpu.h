@@ -1,5 +1,6 @@
 // gather. The grid runs over the output's rows, so one long request fills the GPU.
 #pragma once
+#include "common/hadamard.h"
 #include "common/kv_operand.gpu.h"
 
 namespace jitkv {
@@ -42,12 +43,48 @@ struct OperandReader {
   }
 };
 
-template <class Params>
-JITKV_KERNEL(kBlockThreads)
-void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
-  const RowThread me = row_thread(p, first_row);
+template <class Params, class Operand>
+struct FourBitReader {
+  using RowCodec = Codec<decltype(Operand::cache)>;
+  static constexpr int kVector = Operand::vector, kSteps = Operand::steps;
+  float values[kSteps * kVector] = {}, scale = 0;
+
+  JITKV_DEVICE void load(const Params& p, const Operand& kv, RowThread me, Place place) {
+    scale = RowCodec::row_scale(kv.scale, place, me.head);
+    JITKV_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t dim = me.dim(p, step, kVector);
+      if (dim >= kv.head_dim) continue;
+      const auto codes = to_floats(load_cached<kVector>(kv.cache, place, me.head, dim));
+      JITKV_UNROLL
+      for (int i = 0; i < kVector; ++i)
+        values[step * kVector + i] = RowCodec::value_of(codes[i], kv.scale, place, me.head, dim);
+    }
+  }
+
+  // Every lane of the warp must come here. The step comes later, so that no sum overflows.
+  JITKV_DEVICE void rotate_back() { hadamard<hadamard_order(Operand::head_dim), kVector, Params::lanes>(values); }
+
+  JITKV_DEVICE void store(const Params& p, const Operand& kv, RowThread me) {
+    constexpr Format kFormat = decltype(Operand::rows)::format;
+    JITKV_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      Floats<kVector> x;
+      JITKV_UNROLL
+      for (int i = 0; i < kVector; ++i) x[i] = RowCodec::template fit<kFormat>(values[step * kVector + i] * scale);
+      const uint32_t dim = me.dim(p, step, kVector);
+      if (dim < kv.head_dim) store_row(kv.rows, me.token, me.head, dim, to_pack<kFormat>(x));
+    }
+  }
+};
+
+template <class Params, class Operand>
+using ReaderOf = std::conditional_t<Operand::present && kIsFourBit<decltype(Operand::cache)::format>,
+                                    FourBitReader<Params, Operand>, OperandReader<Params, Operand>>;
+
+// Calls read(place, has_page) if the thread's row is to be written.
+JITKV_DEVICE void find_row(const auto& p, FaultSink errors, RowThread me, auto read) {
   const bool reports = me.head + me.lane == 0;
-  wait_for_previous_kernel();
   if (me.token >= p.rows) return;
 
   // 1. The row's request, and its position there.
@@ -72,16 +109,33 @@ void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
     if (reports) report(errors, Fault::kPage, place.page);
     return;
   }
+  read(place, entry >= 0);
+}
 
-  // 3. The values, or zeros where there is no page.
-  OperandReader<Params, decltype(p.key)> key;
-  OperandReader<Params, decltype(p.value)> value;
-  if (entry >= 0) {
-    key.load(p, p.key, me, place);
-    value.load(p, p.value, me, place);
-  }
-  key.store(p, p.key, me);
-  value.store(p, p.value, me);
+template <class Params>
+JITKV_KERNEL(kBlockThreads)
+void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
+  constexpr bool kRotatesKey = Codec<decltype(p.key.cache)>::kIsInt4;
+  constexpr bool kRotatesValue = decltype(p.value)::present && Codec<decltype(p.value.cache)>::kIsInt4;
+  const RowThread me = row_thread(p, first_row);
+  wait_for_previous_kernel();
+  ReaderOf<Params, decltype(p.key)> key;
+  ReaderOf<Params, decltype(p.value)> value;
+  bool is_written = false;
+  find_row(p, errors, me, [&](Place place, bool has_page) {
+    // The readers start with zeros.
+    if (has_page) {
+      key.load(p, p.key, me, place);
+      value.load(p, p.value, me, place);
+    }
+    if (!kRotatesKey) key.store(p, p.key, me);
+    if (!kRotatesValue) value.store(p, p.value, me);
+    is_written = true;
+  });
+  if constexpr (kRotatesKey) key.rotate_back();
+  if constexpr (kRotatesValue) value.rotate_back();
+  if (kRotatesKey && is_written) key.store(p, p.key, me);
+  if (kRotatesValue && is_written) value.store(p, p.value, me);
 }
 
 template <class Params>

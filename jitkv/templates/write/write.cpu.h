@@ -1,6 +1,6 @@
 // write, and write_quantized with a scale per token.
 #pragma once
-#include "common/kv_operand.cpu.h"
+#include "common/four_bit.cpu.h"
 
 namespace jitkv {
 
@@ -15,7 +15,9 @@ void write_token(const Params& p, const Operand& kv, int64_t token, Place place)
     for (uint32_t head = 0; head < p.heads; ++head) {
       char* const source = row_address(kv.rows, token, head);
       using RowCodec = Codec<decltype(Operand::cache)>;
-      if constexpr (RowCodec::kHasBlockScales) {
+      if constexpr (kIsFourBit<RowCodec::kElement>) {
+        write_four_bit(kv, source, stride, place, head);
+      } else if constexpr (RowCodec::kHasBlockScales) {
         for (int64_t dim = 0; dim < kv.head_dim; dim += RowCodec::kScaleBlock) {
           const int64_t end = dim + RowCodec::kScaleBlock;
           const float amax = row_amax(kv.rows, token, head, dim, end);

@@ -1,119 +1,19 @@
-// write, and write_quantized with a scale per token. A thread moves `steps` vectors of K and of V.
+// write, and write_quantized with scales per token. A thread moves a part of K and of V.
 #pragma once
-#include "write/transpose.gpu.h"
+#include "write/operand_writer.gpu.h"
 
 namespace jitkv {
 
-constexpr int kBlockThreads = 256, kEarlyBlocks = 256;
+constexpr int kEarlyBlocks = 256;
 // Where a warp spans many rows, each row's prefetch is a request of its own: one a line is enough.
 constexpr int kLineLanes = 8;
 // Shorter writes are decoding, or bound by latency: they would only pay for the later loads.
 constexpr int kRealignedTokens = 512, kRealignedThreads = 1 << 17;
 
-// Over the kLanes threads that share a row, kTokenLanes apart. They may lie in several warps.
-template <class Operand, int kTokenLanes>
-JITKV_DEVICE float max_over_row(float x) {
-  constexpr int kSpan = Operand::scale_lanes * kTokenLanes;
-  x = max_over_lanes<lesser(kSpan, kWarpSize) / kTokenLanes, kTokenLanes>(x);
-  if constexpr (kSpan > kWarpSize) {
-    __shared__ float maxima[kBlockThreads];
-    maxima[threadIdx.x] = x;
-    __syncthreads();
-    const int first = threadIdx.x / kSpan * kSpan + threadIdx.x % kWarpSize;
-    JITKV_UNROLL
-    for (int warp = 0; warp < kSpan; warp += kWarpSize) x = fmaxf(x, maxima[first + warp]);
-  }
-  return x;
-}
-
-template <class Params, class Operand>
-struct OperandWriter {
-  using RowCodec = Codec<decltype(Operand::cache)>;
-  static constexpr int kVector = Operand::vector, kSteps = Operand::steps;
-  RowPack<Operand> packs[kSteps];
-  float scale = 1.f;
-
-  // Where the thread's first vector lies, or else the row's.
-  static JITKV_DEVICE char* source(const Params& p, const Operand& kv, RowThread me, uint32_t token) {
-    const uint32_t dim = me.dim(p, 0, kVector);
-    return row_address(kv.rows, token, me.head, dim < kv.head_dim ? dim : 0);
-  }
-
-  JITKV_DEVICE void load(const Params& p, const Operand& kv, RowThread me, uint32_t token) {
-    if constexpr (Operand::present) {
-      JITKV_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        // A thread with no vector reads the row's first, which needs no branch and changes no
-        // maximum.
-        const uint32_t dim = me.dim(p, step, kVector);
-        packs[step] = load_row<kVector>(kv.rows, token, me.head, dim < kv.head_dim ? dim : 0);
-      }
-      // A scale that does not depend on the slot need not wait for it.
-      if (Operand::scaling == Scaling::kGiven && kv.scale.kind < kPageScale) {
-        scale = load_scale(kv.scale, Place{}, me.head);
-      }
-    }
-  }
-
-  // A scale inside the page fills only part of a sector, whose rest the cache must then fetch.
-  static JITKV_DEVICE void prepare_scale(const Params& p, const Operand& kv, RowThread me, int64_t slot) {
-    if constexpr (Operand::present && Operand::scaling == Scaling::kPerToken) {
-      constexpr int kSectorBytes = 32;
-      const bool is_alone = lesser(kv.scale.head_stride, kv.scale.token_stride) >= kSectorBytes;
-      if (me.lane == 0 && is_alone && is_writable(p.slots, slot))
-        prefetch(scale_address(kv.scale, place_of(slot, p.page_size), me.head));
-    }
-  }
-
-  JITKV_DEVICE void compute_scale(const Operand& kv) {
-    if constexpr (Operand::present && Operand::scale_lanes > 0) {
-      const BoundedDivisor scale_max(kv.scale_max);
-      float amax = 0;
-      JITKV_UNROLL
-      for (int step = 0; step < kSteps; ++step) amax = finite_max(amax, to_floats(packs[step]));
-      amax = max_over_row<Operand, Params::token_lanes>(amax);
-      scale = RowCodec::scale_for(amax, scale_max);
-    }
-  }
-
-  JITKV_DEVICE void store(const Params& p, const Operand& kv, RowThread me, int64_t slot, bool is_written) {
-    if constexpr (Operand::present) {
-      const Place place = place_of(slot, p.page_size);
-      if (is_written) exchange_scale(p, kv, me, place);
-      const int64_t shared_slot = is_written ? slot : -1;
-      SlotPattern pattern{};
-      if constexpr (Operand::transposes) pattern = slot_pattern<kVector>(shared_slot);
-      JITKV_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        const uint32_t dim = me.dim(p, step, kVector);
-        const bool has_dim = dim < kv.head_dim;
-        if constexpr (Operand::transposes) {
-          store_transposed(kv.cache, pattern, shared_slot, p.page_size, me.head, dim, has_dim,
-                           to_cache<Operand>(packs[step], scale));
-        } else if (is_written && has_dim) {
-          store_cached(kv.cache, place, me.head, dim, to_cache<Operand>(packs[step], scale));
-        }
-      }
-    }
-  }
-
-  // Stores a computed scale, or loads a given one that depends on the slot.
-  JITKV_DEVICE void exchange_scale(const Params& p, const Operand& kv, RowThread me, Place place) {
-    if constexpr (Operand::scaling == Scaling::kPerToken) {
-      if (me.lane == 0) at<float>(scale_address(kv.scale, place, me.head)) = scale;
-    } else if constexpr (Operand::scaling == Scaling::kPerBlock) {
-      const uint32_t dim = me.dim(p, 0, kVector);
-      if (dim % RowCodec::kScaleBlock == 0) at<float>(RowCodec::scale_address(kv.cache, place, me.head, dim)) = scale;
-    } else if constexpr (Operand::scaling == Scaling::kGiven) {
-      if (kv.scale.kind >= kPageScale) scale = load_scale(kv.scale, place, me.head);
-    }
-  }
-};
-
 template <class Params>
-using KeyWriter = OperandWriter<Params, decltype(Params::key)>;
+using KeyWriter = WriterOf<Params, decltype(Params::key)>;
 template <class Params>
-using ValueWriter = OperandWriter<Params, decltype(Params::value)>;
+using ValueWriter = WriterOf<Params, decltype(Params::value)>;
 
 // Threads without a token of their own read another's, so that whole warps reach the shuffles.
 template <class Params>

@@ -4,7 +4,7 @@
 
 #include "arch/cpu/matmul.h"
 #include "attention/params.h"
-#include "common/kv_operand.cpu.h"
+#include "common/four_bit.cpu.h"
 
 namespace jitkv {
 
@@ -120,6 +120,16 @@ class KvBlock {
       for_each_scale(kv, places[i], head, [&](int64_t begin, int64_t end, float scale) {
         widen<kFormatOf<Operand>>(codes + begin, end - begin, scale, rows[i] + begin);
       });
+    }
+  }
+
+  // int4 rows stay rotated: the main loop rotates Q and O instead.
+  template <class Operand>
+    requires kIsFourBit<kFormatOf<Operand>>
+  void load_rows(const Operand kv, const Place* places, int count, uint32_t head, Matrix rows) {
+    for (int i = 0; i < count; ++i) {
+      if (i + kRowsAhead < count) prefetch(cache_address(kv.cache, places[i + kRowsAhead], head), kv.head_dim / 2);
+      read_four_bit(kv, places[i], head, CodecOf<Operand>::row_scale(kv.scale, places[i], head), rows[i]);
     }
   }
 

@@ -84,6 +84,7 @@ class Mainloop {
       char* const source = row_address(queries, row.token, row.head);
       for (int64_t dim = 0, dims = key_dim_; dim < dims; ++dim)
         q[dim] = load_float<queries.format>(source + dim * queries.dim_stride);
+      if constexpr (CodecOf<decltype(P::key)>::kIsInt4) hadamard(q, key_dim_);
     }
     memset(o_[0], 0, tile.rows * o_.stride * sizeof(float));
   }
@@ -140,7 +141,7 @@ class Mainloop {
     });
   }
 
-  void finish_row(const Row& row, const float* o) const {
+  void finish_row(const Row& row, float* o) const {
     float row_max = row.row_max, rescale = 1;
     double row_sum = 0;
     for (float part : row.row_sum) row_sum += part;
@@ -149,11 +150,21 @@ class Mainloop {
       row_max = greater(row_max, sink), rescale = exp2f(row.row_max - row_max);
       row_sum = row_sum * rescale + exp2f(sink - row_max);
     }
-    const float divisor = row_sum == 0 ? 1 : row_sum;
+    float divisor = row_sum == 0 ? 1 : row_sum;
     const auto out = p_.out;
     char* const target = row_address(out, row.token, row.head);
-    for (int64_t dim = 0, dims = p_.value.head_dim; dim < dims; ++dim)
-      store_float<out.format>(target + dim * out.dim_stride, o[dim] * rescale / divisor);
+    using ValueCodec = CodecOf<decltype(P::value)>;
+    if constexpr (ValueCodec::kIsInt4) {
+      // Shrunk first, so that no sum overflows.
+      const float order = hadamard_order(p_.value.head_dim);
+      for (int dim = 0; dim < p_.value.head_dim; ++dim) o[dim] *= 1 / order;
+      hadamard(o, p_.value.head_dim);
+      divisor /= order;
+    }
+    for (int64_t dim = 0, dims = p_.value.head_dim; dim < dims; ++dim) {
+      const float value = ValueCodec::template fit<out.format>(o[dim] * rescale / divisor);
+      store_float<out.format>(target + dim * out.dim_stride, value);
+    }
     if (p_.lse.address) at<float>(row_address(p_.lse, row.token, row.head)) = (row_max + log2(row_sum)) * kLn2;
   }
 
