@@ -1,7 +1,7 @@
 """Checks the transformers integration on real weights, on the CPU. Downloads 270 MB.
 
 In fp32, a left-padded batch must get the same greedy tokens as with transformers' own cache.
-8-bit caches must keep the perplexity, measured on Python's language reference, within a bound.
+Quantised caches must keep their predictions on Python's language reference within bounds.
 """
 
 import math
@@ -9,6 +9,7 @@ import sys
 from pydoc_data.topics import topics
 
 import torch
+from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from jitkv.integrations.transformers import paged_cache
@@ -22,7 +23,16 @@ QUESTIONS = [
 ]
 NEW_TOKENS = 32
 TOPICS, TOKENS_PER_TOPIC = ("assignment", "objects", "naming", "import"), 512
-LARGEST_CHANGE = {"float32": 1e-4, "float8_e4m3fn": 0.03, "int8": 0.01, "float8_e5m2": 0.1}
+# The largest change of perplexity, and the largest KL divergence in nats.
+BOUNDS = {
+    "float32": (1e-4, 1e-6),
+    "int8": (0.01, 0.001),
+    "int8,int4": (0.01, 0.006),
+    "float8_e4m3fn": (0.03, 0.01),
+    "float8_e5m2": (0.1, 0.04),
+    "int4": (0.1, 0.04),
+    "nvfp4": (0.15, 0.08),
+}
 
 
 def same_greedy_tokens(model, tokenizer) -> bool:
@@ -42,19 +52,28 @@ def same_greedy_tokens(model, tokenizer) -> bool:
     return same
 
 
-def perplexities_hold(model, tokenizer) -> bool:
+def predictions_hold(model, tokenizer) -> bool:
     texts = [" ".join(topics[name].split()) for name in TOPICS]
     tokens = torch.tensor([tokenizer(text).input_ids[:TOKENS_PER_TOPIC] for text in texts])
-    dense = math.exp(model(tokens, labels=tokens).loss)
+    exact = model(tokens, labels=tokens)
+    dense, expected = math.exp(exact.loss), exact.logits.log_softmax(-1).flatten(0, 1)
     print(f"perplexity of {tokens.numel()} tokens with transformers' cache: {dense:.4f}")
     held = True
-    for dtype, bound in LARGEST_CHANGE.items():
+    for dtype, (most_change, most_divergence) in BOUNDS.items():
         # A prefill reads every key and value back from the cache, its own included.
         with paged_cache(model, tokens.numel(), dtype, max_sequences=len(tokens)) as cache:
-            paged = math.exp(model(tokens, labels=tokens, **{cache_keyword(model): cache}).loss)
-        change = paged / dense - 1
-        held &= abs(change) <= bound
-        print(f"  {dtype:14} {paged:.4f}  {change:+.2%}  (at most {bound:.2%})")
+            output = model(tokens, labels=tokens, **{cache_keyword(model): cache})
+        paged, got = math.exp(output.loss), output.logits.log_softmax(-1).flatten(0, 1)
+        change, by_token = (
+            paged / dense - 1,
+            kl_div(got, expected, reduction="none", log_target=True).sum(-1),
+        )
+        divergence, error = by_token.mean(), by_token.std() / math.sqrt(len(by_token))
+        held &= abs(change) <= most_change and bool(divergence <= most_divergence)
+        print(
+            f"  {dtype:14} {paged:.4f}  {change:+.2%} (at most {most_change:.2%})"
+            f"  KL {divergence:.4f} +- {error:.4f} (at most {most_divergence})"
+        )
     return held
 
 
@@ -62,7 +81,7 @@ def perplexities_hold(model, tokenizer) -> bool:
 def main() -> int:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    results = [same_greedy_tokens(model, tokenizer), perplexities_hold(model, tokenizer)]
+    results = [same_greedy_tokens(model, tokenizer), predictions_hold(model, tokenizer)]
     return 0 if all(results) else 1
 
 

@@ -149,17 +149,26 @@ FORMAT_CHOICES = f'one of {", ".join(FORMATS)}, or a pair for K and V such as "i
 
 def parse_formats(dtype: torch.dtype | str | None) -> tuple[CacheFormat, CacheFormat] | None:
     """K's format and V's, from one name or from two. None if `dtype` is neither."""
-    names = [name.strip() for name in dtype_name(dtype or "").split(",")]
+    names = [name.strip() for name in dtype_name(str(dtype)).split(",")]
     if len(names) > 2 or any(name not in FORMATS for name in names):
         return None
     key, value = FORMATS[names[0]], FORMATS[names[-1]]
     return None if len(names) == 2 and (key.is_latent or value.is_latent) else (key, value)
 
 
-def format_named(argument: str, dtype: torch.dtype | str) -> CacheFormat:
-    if dtype_name(dtype) not in FORMATS or FORMATS[dtype_name(dtype)].bits == 4:
-        raise ValueError(f"{argument} must be one of {', '.join(FORMATS)}, got {dtype!r}")
-    return FORMATS[dtype_name(dtype)]
+def formats_named(argument: str, dtype: torch.dtype | str) -> tuple[CacheFormat, CacheFormat]:
+    if formats := parse_formats(dtype):
+        return formats
+    raise ValueError(f"{argument} must be {FORMAT_CHOICES}, got {dtype!r}")
+
+
+def pair_name(key: CacheFormat, value: CacheFormat) -> str:
+    return key.name if key == value else f"{key.name},{value.name}"
+
+
+def pair_argument(key: CacheFormat, value: CacheFormat) -> str | None:
+    """The `cache_dtype` that an op needs to read tensors of these formats' own dtypes."""
+    return key.argument if key == value else pair_name(key, value)
 
 
 def bits_format(itemsize: int) -> Format:

@@ -36,8 +36,10 @@ class PagedKVCache:
     Any `max_sequences` sequences fit that have `max_tokens` tokens in all and at most `max_length`
     each. `max_bytes` bounds the memory on the device, and sets `max_tokens` if that is not given.
     `max_chunk` is the most that one sequence appends in a step: the smaller it is, the smaller the
-    pools of windowed layers. Windows keep `max_rollback` more tokens for `truncate`. 8-bit dtypes
-    get a scale for each token and head.
+    pools of windowed layers. Windows keep `max_rollback` more tokens for `truncate`.
+
+    `dtype` is a torch dtype, "int4", "nvfp4", "fp8_ds_mla", or a pair for K and V such as
+    "int8,int4". Formats of 8 and 4 bits get scales for each token and head.
 
     Evicted prefixes move to `host_bytes` of pinned memory. Recurrent layers keep the states of up
     to `max_checkpoints` prefixes on the device. One thread and one stream drive a cache.
@@ -320,7 +322,7 @@ class PagedKVCache:
         """Build every kernel that this cache will need, and change nothing.
 
         It assumes each layer's `query_heads`, and inputs whose heads lie side by side. Their dtype
-        defaults to the cache's, or to bf16 for an 8-bit cache. `trees` adds those for `parents`.
+        defaults to the cache's, or to bf16 for a quantised one. `trees` adds those for `parents`.
         """
         if input_dtype is None:
             input_dtype = torch.bfloat16

@@ -119,10 +119,7 @@ def _by_layer(storage: Storage, table: int, pages: list[Tensor]) -> Iterator[tup
     """Each stored name, and its `[pages, page_size, ...]` view of a table's `pages`."""
     data = iter(pages)
     for pool in storage.pools_of(table):
-        names = ("key", "value")[: len(pool.caches)] + ("key_scale", "value_scale")[
-            : len(pool.scales)
-        ]
-        for name, like in zip(names, pool.page_tensors(), strict=True):
+        for name, like in pool.named_tensors().items():
             layers = _typed(next(data), like).unbind(1)
             yield from ((f"layers.{n}.{name}", x) for n, x in zip(pool.layers, layers, strict=True))
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats import FORMATS, dtype_name
+from ..formats import CacheFormat, formats_named, pair_argument
+from ..layout import LayoutError
 from .layers import AttentionLayer, LatentLayer, PagedLayer
 from .step import keep_in_place
 
@@ -56,30 +57,36 @@ class Pool(ABC):
     key_size: int
     value_size: int
     layout: str  # of one layer
-    cache_dtype: str | None = None
 
     def __init__(self, layers: tuple[int, ...], memory: Memory) -> None:
         self.layers, self.table, self._memory = layers, memory.table, memory
+        self._formats = formats_named("PagedKVCache: dtype", memory.dtype)
+        self.cache_dtype = pair_argument(*self._formats)
         self.caches: tuple[Tensor, ...] = ()
-        self.scales: tuple[Tensor, ...] = ()  # [layers, pages, tokens, heads], as the ops want
+        # For each cache: [layers, pages, tokens, heads, ...] as the ops want, or None.
+        self.scales: tuple[Tensor | None, ...] = ()
 
-    def _allocate(self, token_shapes: list[tuple[int, ...]], dtype: torch.dtype) -> None:
+    def _add_cache(self, format: CacheFormat, heads: tuple[int, ...], *head_dims: int) -> None:
         _, pages, page_size, _, device = self._memory
-        shapes = [(pages, len(self.layers), page_size, *shape) for shape in token_shapes]
+        tokens = pages, len(self.layers), page_size
+        shape = *tokens, *heads, format.row_size(*head_dims)
         # Zeros, because other kernels may read past a sequence's end and mask by multiplying.
-        self.caches = tuple(
-            keep_in_place(torch.zeros(shape, dtype=dtype, device=device)) for shape in shapes
-        )
-        if dtype.itemsize == 1 and self.cache_dtype is None:
-            shape = (*shapes[0][:3], self.heads)
-            self.scales = tuple(
-                keep_in_place(torch.ones(shape, dtype=torch.float32, device=device).transpose(0, 1))
-                for _ in shapes
-            )
+        self.caches += (keep_in_place(torch.zeros(shape, dtype=format.dtype, device=device)),)
+        scale = None
+        if format.takes_scales:
+            shape, dtype = format.token_scale(sum(head_dims))
+            scale = torch.ones(*tokens, self.heads, *shape, dtype=dtype, device=device)
+            scale = keep_in_place(scale.transpose(0, 1))
+        self.scales += (scale,)
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Everything that belongs to a page, with the page as axis 0."""
+        named = dict(zip(("key", "value"), self.caches, strict=False))
+        scales = zip(("key_scale", "value_scale"), self.scales, strict=False)
+        return named | {name: x.transpose(0, 1) for name, x in scales if x is not None}
 
     def page_tensors(self) -> list[Tensor]:
-        """Everything that belongs to a page, with the page as axis 0."""
-        return [*self.caches, *(scale.transpose(0, 1) for scale in self.scales)]
+        return list(self.named_tensors().values())
 
     def check(self, query: Tensor, rows: int, options: Options) -> None:
         """The op would take more rows than the step has, and knows nothing of layers."""
@@ -102,24 +109,37 @@ class AttentionPool(Pool):
 
     def __init__(self, kind: AttentionLayer, layers: tuple[int, ...], memory: Memory) -> None:
         super().__init__(layers, memory)
-        dtype = memory.dtype
-        if isinstance(dtype, str):
-            raise ValueError(f"PagedKVCache: dtype {dtype!r} is only for latent layers, got {kind}")
+        if self._formats[0].is_latent:
+            raise ValueError(
+                f"PagedKVCache: dtype {memory.dtype!r} is only for latent layers, got {kind}"
+            )
         self.heads, self.key_size = kind.heads, kind.head_size
         self.value_size = kind.value_size or kind.head_size
-        self._allocate([(self.heads, self.key_size), (self.heads, self.value_size)], dtype)
+        try:
+            self._add_cache(self._formats[0], (self.heads,), self.key_size)
+            self._add_cache(self._formats[1], (self.heads,), self.value_size)
+        except LayoutError as error:
+            raise ValueError(f"PagedKVCache: layer {layers[0]}: {error}") from None
 
     def write(self, index: int, key: Tensor, value: Tensor | None, slots: Tensor) -> None:
         if value is None:
             raise ValueError("write: an attention layer needs a value, got None")
-        if self.scales:
-            ops.write_quantized(key, value, *self.caches, *self.scales, slots, "BLNHD", index)
-        else:
-            ops.write(key, value, *self.caches, slots, "BLNHD", index)
+        where = slots, "BLNHD", index
+        if all(format.takes_scales for format in self._formats):
+            ops.write_quantized(key, value, *self.caches, *self.scales, *where, self.cache_dtype)
+        elif not any(format.takes_scales for format in self._formats):
+            ops.write(key, value, *self.caches, *where)
+        else:  # no one op writes such a pair
+            operands = zip((key, value), self.caches, self.scales, self._formats, strict=True)
+            for rows, cache, scale, format in operands:
+                if scale is None:
+                    ops.write(rows, None, cache, None, *where)
+                else:
+                    ops.write_quantized(rows, None, cache, None, scale, None, *where, format.name)
 
     def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
         table, seq_lens, query_starts, tree = requests
-        cache = ("BLNHD", index, None, 1, 0, *(self.scales or (None, None)))
+        cache = ("BLNHD", index, self.cache_dtype, 1, 0, *self.scales)
         *softmax, chunk = options
         mask = (query_starts, True, chunk, tree)
         return ops.attend(query, *self.caches, table, seq_lens, *cache, *softmax, *mask)
@@ -130,13 +150,14 @@ class LatentPool(Pool):
 
     def __init__(self, kind: LatentLayer, layers: tuple[int, ...], memory: Memory) -> None:
         super().__init__(layers, memory)
-        dtype = memory.dtype
+        format, other = self._formats
+        if format != other or format.bits == 4:
+            raise ValueError(
+                f"PagedKVCache: dtype {memory.dtype!r} is only for attention layers, got {kind}"
+            )
         self.heads, self.value_size = 1, kind.latent_size
         self.key_size = kind.latent_size + kind.rotary_size
-        format = FORMATS[dtype_name(dtype)]
-        self.cache_dtype, dtype = format.argument, format.dtype
-        width = format.row_size(kind.latent_size, kind.rotary_size)
-        self._allocate([(width,)], dtype)
+        self._add_cache(format, (), kind.latent_size, kind.rotary_size)
 
     def check(self, query: Tensor, rows: int, options: Options) -> None:
         super().check(query, rows, options)
@@ -158,7 +179,7 @@ class LatentPool(Pool):
                 f"{self.key_size - self.value_size} wide, or whole rows and no value, got {widths}"
             )
         (cache,) = self.caches
-        if self.scales:  # one scale for the whole row, as `decode_mla` reads it
+        if self.scales[0] is not None:  # one scale for the whole row, as `decode_mla` reads it
             rows = torch.cat([key, value], -1)
             ops.write_quantized(rows, None, cache, None, *self.scales, None, slots, "BLND", index)
         elif widths[1] or self.cache_dtype:
@@ -169,7 +190,7 @@ class LatentPool(Pool):
     def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
         table, seq_lens, query_starts, tree = requests
         sizes = (options.softmax_scale, self.value_size)
-        cache = ("BLND", index, self.cache_dtype, 1, 0, *(self.scales or (None,)))
+        cache = ("BLND", index, self.cache_dtype, 1, 0, *self.scales)
         return ops.decode_mla(
             query, *self.caches, table, seq_lens, *sizes, *cache, query_starts, tree=tree
         )

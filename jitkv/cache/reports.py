@@ -20,16 +20,16 @@ def layer_view(
     if contiguous:
         slots, size = torch.empty_like(slots), blueprint.page_size
         ops.compute_slots(table, step.starts, step.seq_lens, slots, size, scale, offset)
-    views = [x.flatten(0, 1) if contiguous else x[:, index] for x in pool.page_tensors()]
-    caches, scales = views[: len(pool.caches)], views[len(pool.caches) :]
+    named = pool.named_tensors().items()
+    views = {name: x.flatten(0, 1) if contiguous else x[:, index] for name, x in named}
     cycle = blueprint.cycles[pool.table]
     return LayerView(
-        key_cache=caches[0],
-        value_cache=caches[1] if len(caches) > 1 else None,
+        key_cache=views["key"],
+        value_cache=views.get("value"),
         layout=pool.layout,
         cache_dtype=pool.cache_dtype,
-        key_scale=scales[0] if scales else None,
-        value_scale=scales[1] if len(scales) > 1 else None,
+        key_scale=views.get("key_scale"),
+        value_scale=views.get("value_scale"),
         page_table=table,
         page_scale=scale,
         page_offset=offset,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..formats import format_named
+from ..formats import formats_named, pair_argument
 from ..ops.copies import pinned_empty
 from .blueprint import Blueprint, Sizes
 from .layers import RecurrentLayer
@@ -19,9 +19,9 @@ from .views import PoolStats
 
 
 def parse_dtype(dtype: torch.dtype | str) -> torch.dtype | str:
-    """A dtype, or the name of a format that is none."""
-    format = format_named("PagedKVCache: dtype", dtype)
-    return format.argument or format.dtype
+    """A dtype, or the name of a format or a pair that is none."""
+    key, value = formats_named("PagedKVCache: dtype", dtype)
+    return pair_argument(key, value) or key.dtype
 
 
 class Storage:

@@ -14,7 +14,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensor-parallel", "--tp", type=int, default=1, metavar="RANKS")
     add("--layout", help="for the ops on your own caches, such as BNHD (default: PagedKVCache's)")
     add("--dtype", help="of keys and queries (default: the config's, else bfloat16)")
-    add("--cache-dtype", help="such as float8_e4m3fn (default: --dtype)")
+    add("--cache-dtype", help="such as float8_e4m3fn, int4 or int8,int4 (default: --dtype)")
     add("--page-size", type=int, help="tokens in a page (default: 16)")
     add("--scales", choices=SCALE_KINDS, default="tensor", help="of an 8-bit cache with --layout")
     add = parser.add_argument_group("shapes, instead of MODEL").add_argument

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..cache import CacheStats
-from ..formats import FORMATS
+from ..formats import FORMAT_CHOICES, FORMATS, formats_named
 from ._device import add_device_argument, chosen_device
 
 _PREFILL_CHUNK = 1024
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=[*FORMATS][:3], help="default: the model's own on a GPU, else float32"
     )
-    parser.add_argument("--cache-dtype", choices=FORMATS, help="default: the model's")
+    parser.add_argument("--cache-dtype", help=f"{FORMAT_CHOICES} (default: the model's)")
     parser.add_argument("--compile", action="store_true", help="compile the decode step, on a GPU")
 
 
@@ -73,6 +73,8 @@ def _check(args: argparse.Namespace) -> torch.device:
         raise ValueError(f"--max-new-tokens must be at least 1, got {args.max_new_tokens}")
     if not 0 <= args.temperature < math.inf:
         raise ValueError(f"--temperature must be 0 or more, got {args.temperature}")
+    if args.cache_dtype is not None:
+        formats_named("--cache-dtype", args.cache_dtype)
     if args.model.startswith(("/", ".", "~")) and not os.path.isdir(args.model):
         raise ValueError(f"{args.model} is not a folder: give a model's, or its name on the hub")
     device = chosen_device(args)

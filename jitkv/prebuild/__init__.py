@@ -14,7 +14,7 @@ from ..build import store
 from ..build import target as targets
 from ..build.render import Source
 from ..cache import AttentionLayer, LatentLayer
-from ..formats import FLOAT_DTYPES, dtype_name, format_named
+from ..formats import FLOAT_DTYPES, dtype_name, formats_named, pair_name
 from ..ops.arguments.caches import MAX_PAGE_SIZE, MAX_TOKEN_ELEMENTS
 
 _log = logging.getLogger("jitkv")
@@ -42,8 +42,9 @@ def warm(
     `target` is "sm_90", "gfx942", "gfx950" or "cpu", and needs no such device; the default is the
     best device present. Without a `layout` the kernels are `PagedKVCache`'s. With one they are the
     ops' on dense caches of that layout, with 8-bit `scales` per "tensor", "head", "page" or
-    "token", or "none". `dtype` is that of keys and queries: by default the config's, and for a CPU
-    float32 too. `cache_dtype` defaults to it, and `page_size` to 16.
+    "token", or "none"; beside a 4-bit format they are per "token" unless per "page". `dtype` is
+    that of keys and queries: by default the config's, and for a CPU float32 too. `cache_dtype`
+    defaults to it, and `page_size` to 16.
 
     A config whose shapes are not certain raises ValueError. The shapes that were read are printed
     with `progress`, and otherwise logged at the level INFO.
@@ -99,14 +100,14 @@ def sources_for(
             report(f"on each of {tensor_parallel} ranks, {line}")
     sources = []
     for input_dtype in dict.fromkeys(inputs):
-        stored = format_named("cache_dtype", cache_dtype or input_dtype)
-        if scales != "tensor" and (layout is None or not stored.takes_scales):
+        stored = formats_named("cache_dtype", cache_dtype or input_dtype)
+        if scales != "tensor" and (layout is None or not any(one.takes_scales for one in stored)):
             raise ValueError(f"scales {scales!r} need a layout and an 8-bit cache_dtype")
         report(
-            f"{chosen.arch}: {dtype_name(input_dtype)} into a {stored.name} cache "
+            f"{chosen.arch}: {dtype_name(input_dtype)} into a {pair_name(*stored)} cache "
             f"with pages of {page_size}"
         )
-        common = (share, input_dtype, stored.name, page_size)
+        common = (share, input_dtype, pair_name(*stored), page_size)
         if layout is None:
             sources += sources_of(functools.partial(cache_object_calls, *common), chosen)
         else:

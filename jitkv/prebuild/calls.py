@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import layout as layouts
 from ..cache import AttentionLayer, LatentLayer, PagedKVCache
-from ..formats import CacheFormat, format_named
+from ..formats import CacheFormat, formats_named, pair_argument
 from .config import Model
 
 SCALE_KINDS = ("tensor", "head", "page", "token", "none")
@@ -58,8 +58,16 @@ class Engine:
     scales: str
 
     @property
-    def format(self) -> CacheFormat:
-        return format_named("cache_dtype", self.cache_dtype)
+    def formats(self) -> tuple[CacheFormat, CacheFormat]:
+        return formats_named("cache_dtype", self.cache_dtype)
+
+    @property
+    def _argument(self) -> str | None:
+        return pair_argument(*self.formats)
+
+    @property
+    def _has_four_bits(self) -> bool:
+        return any(format.bits == 4 for format in self.formats)
 
     def calls(self) -> None:
         self._check_layer_axis()
@@ -84,16 +92,23 @@ class Engine:
                 )
 
     def _attention_calls(self, layer: AttentionLayer) -> None:
-        if self.format.is_latent:
+        if self.formats[0].is_latent:
+            raise ValueError(f"cache_dtype {self._argument} is only for latent layers, got {layer}")
+        if self._computes_scales() and not all(format.takes_scales for format in self.formats):
             raise ValueError(
-                f"cache_dtype {self.format.name} is only for latent layers, got {layer}"
+                f"no one op computes the scales of {self._argument} and writes it: "
+                "give jitkv.warm a function that makes the calls"
             )
         widths = (layer.head_size, layer.value_size or layer.head_size)
-        caches, scale = self._caches(layer.heads, widths), self._scale(layer.heads)
+        caches = self._caches(layer.heads, widths)
+        scales = [
+            self._scale(layer.heads, *each) for each in zip(self.formats, widths, strict=True)
+        ]
         rows = [self._rows(layer.heads, width) for width in widths]
         query = self._rows(layer.query_heads or layer.heads, layer.head_size)
-        scaled = {"layout": self.layout, "key_scale": scale, "value_scale": scale}
-        self._write_and_gather(rows, caches, (scale, scale), self.layout)
+        scaled: dict[str, object] = {"layout": self.layout, "cache_dtype": self._argument}
+        scaled |= {"key_scale": scales[0], "value_scale": scales[1]}
+        self._write_and_gather(rows, caches, scales, self.layout)
         if not self._computes_scales():
             self._rotary_calls(query, rows, caches, scaled)
         for starts in (None, _starts()):
@@ -111,8 +126,11 @@ class Engine:
         whole = "".join(axes).replace(layouts.PACKED, "D")
         widths = (layer.latent_size, layer.rotary_size)
         width = sum(widths)
-        cache = self._cache(axes, 1, self.format.row_size(*widths))
-        scale = self._scale(1)
+        format, other = self.formats
+        if format != other or self._has_four_bits:
+            raise ValueError(f"cache_dtype {self._argument} is not for latent layers, got {layer}")
+        cache = self._cache(axes, 1, format.row_size(*widths), format.dtype)
+        scale = self._scale(1, format, width)
         # decode_mla reads one scale for a row, so only a whole row can have it computed.
         if layer.rotary_size and "d" not in axes and not self._computes_scales():
             parts = [self._rows(1, part) for part in widths]
@@ -123,11 +141,11 @@ class Engine:
         for starts in (None, _starts()):
             torch.ops.jitkv.decode_mla(
                 query, cache, _table(), _per_request(), 1.0, layer.latent_size, whole,
-                cache_dtype=self.format.argument, scale=scale, query_starts=starts,
+                cache_dtype=self._argument, scale=scale, query_starts=starts,
             )  # fmt: skip
 
     def _write_and_gather(self, rows: _Pair, caches: _Pair, scales: _Pair, layout: str) -> None:
-        ops, where = torch.ops.jitkv, {"layout": layout, "cache_dtype": self.format.argument}
+        ops, where = torch.ops.jitkv, {"layout": layout, "cache_dtype": self._argument}
         scaled = where | {"key_scale": scales[0], "value_scale": scales[1]}
         if self._computes_scales():
             ops.write_quantized(*rows, *caches, *scales, _per_request(), **where)
@@ -155,25 +173,35 @@ class Engine:
         return _meta(_REQUESTS, heads, width, dtype=self.dtype)
 
     def _computes_scales(self) -> bool:
-        return self.format.takes_scales and self.scales in ("page", "token")
+        takes_scales = any(format.takes_scales for format in self.formats)
+        return self._has_four_bits or (takes_scales and self.scales in ("page", "token"))
 
-    def _scale(self, heads: int) -> Tensor | None:
-        if not self.format.takes_scales or self.scales == "none":
+    def _scale(self, heads: int, format: CacheFormat, width: int) -> Tensor | None:
+        if format.bits == 4 or (self._has_four_bits and self.scales != "page"):
+            shape, dtype = format.token_scale(width)
+            return _meta(_PAGES, self.page_size, heads, *shape, dtype=dtype)
+        if not format.takes_scales or self.scales == "none":
             return None
         shapes = [(1,), (heads,), (_PAGES, 1, heads), (_PAGES, self.page_size, heads)]
         return _meta(*shapes[SCALE_KINDS.index(self.scales)], dtype=torch.float32)
 
     def _caches(self, heads: int, widths: tuple[int, int]) -> tuple[Tensor, Tensor | None]:
         parsed = layouts.parse(self.layout)
+        dtypes = [format.dtype for format in self.formats]
+        sizes = [format.row_size(n) for format, n in zip(self.formats, widths, strict=True)]
+        if dtypes[0] != dtypes[1] and {"2", layouts.PACKED} & set(parsed[0]):
+            sizes = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
+            dtypes = [torch.uint8] * 2
         if layouts.PACKED in parsed[0]:
-            return self._cache(parsed[0], heads, sum(widths)), None
+            return self._cache(parsed[0], heads, sum(sizes), dtypes[0]), None
         if "2" in parsed[0] and widths[0] != widths[1]:
             raise ValueError(f"layout {self.layout!r} needs K and V equally wide, got {widths}")
-        key = self._cache(parsed[0], heads, widths[0])
-        return key, None if "2" in parsed[0] else self._cache(parsed[-1], heads, widths[1])
+        key = self._cache(parsed[0], heads, sizes[0], dtypes[0])
+        return key, None if "2" in parsed[0] else self._cache(
+            parsed[-1], heads, sizes[1], dtypes[1]
+        )
 
-    def _cache(self, axes: Sequence[str], heads: int, width: int) -> Tensor:
-        dtype = self.format.dtype
+    def _cache(self, axes: Sequence[str], heads: int, width: int, dtype: torch.dtype) -> Tensor:
         inner = _SPLIT_BYTES // dtype.itemsize
         sizes = {"B": _PAGES, "L": _LAYERS, "2": 2, "H": heads, "n": inner, "d": inner}
         for outer, part, size in (("N", "n", self.page_size), ("D", "d", width)):

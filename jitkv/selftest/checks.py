@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from ..formats import LARGEST, dtype_name
+from ..formats import LARGEST, dtype_name, formats_named
 from ..ops.copies import pinned_empty
 
 PAGES, PAGE_SIZE, HEADS, WIDTH = 24, 16, 2, 128
@@ -125,6 +125,27 @@ def _reads() -> Iterator[Check]:
     yield Check("decode_mla_into", "", arguments, tolerance=_ROUNDING)
 
 
+def _four_bit() -> Iterator[Check]:
+    lengths, starts = torch.tensor(_LENGTHS).int(), _starts(140, 0, 3, 1)
+    for name in ("int4", "nvfp4", "int8,int4"):
+        formats, tokens = formats_named("", name), (PAGES, PAGE_SIZE, HEADS)
+        caches = [torch.zeros(*tokens, one.row_size(WIDTH), dtype=one.dtype) for one in formats]
+        scales = [
+            torch.zeros(*tokens, *n, dtype=t) for n, t in (f.token_scale(WIDTH) for f in formats)
+        ]
+        where = ("BNHD", 0, name)
+        full = _random(2, PAGES * PAGE_SIZE, HEADS, WIDTH)
+        reference.write_quantized(*full, *caches, *scales, torch.arange(PAGES * PAGE_SIZE), *where)
+        yield Check("write_quantized", name, (*_rows(), *caches, *scales, _slots(), *where))
+
+        options, outs = (*where, 1, 0, *scales), _random(2, sum(_LENGTHS), HEADS, WIDTH)
+        yield Check("gather", name, (*caches, _table(), _starts(*_LENGTHS), *outs, *options))
+        read = (*caches, _table(), lengths, *options)
+        yield Check("decode", name, (_random(4, 8, WIDTH), *read), tolerance=_ROUNDING)
+        arguments = (_random(144, 8, WIDTH), *read, None, None, 0, None, None, starts)
+        yield Check("attend", name, arguments, tolerance=_ROUNDING)
+
+
 def _copy_rows(source: Tensor, target: Tensor, device: torch.device) -> None:
     addresses = [torch.tensor([row.data_ptr() for row in rows]) for rows in (source, target)]
     torch.ops.jitkv.batched_copy(*addresses, torch.tensor([source[0].nbytes]), device)
@@ -205,4 +226,4 @@ def _drop_in_writes() -> Iterator[Check]:
 def all_checks() -> list[Check]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return [*_writes(), *_reads(), *_copies(), *_drop_in_writes()]
+        return [*_writes(), *_reads(), *_four_bit(), *_copies(), *_drop_in_writes()]

@@ -67,6 +67,11 @@ def _entries():
         kernels = ["write", "decode_wide" if heads > 32 else "decode"]
         kernels += ["gather"] * (cache == "fp8_ds_mla")
         entries[f"latent-{cache}".replace("torch.", "")] = (engine.calls, kernels, variant)
+    for cache, layout in (("int4", "BNHD"), ("nvfp4", "B2HND"), ("int8,int4", "BHN(2D)")):
+        engine = Engine(Model(LAYERS[:1]), torch.bfloat16, cache, 16, layout, "token")
+        entries[cache] = (engine.calls, ["write", "gather"], 0)
+    engine = Engine(Model(LAYERS[2:3]), torch.float32, "int4,nvfp4", 16, "BNHD", "token")
+    entries["int4,nvfp4"] = (engine.calls, ["decode_plain"], 0)
     return entries
 
 

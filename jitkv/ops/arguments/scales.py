@@ -48,7 +48,9 @@ class Scale:
         if self.blocks is None:
             return params
         row = self.blocks.head_dim
-        return {**params, "blocks": cache_params(call, self.blocks, row & -row)}
+        blocks = cache_params(call, self.blocks, row & -row)
+        # One binary serves calls with a factor and without.
+        return {**params, "kind": call.at_run_time(int(self.kind)), "blocks": blocks}
 
 
 def resolve_scales(
