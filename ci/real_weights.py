@@ -4,14 +4,16 @@ In fp32, a left-padded batch must get the same greedy tokens as with transformer
 Quantised caches must keep their predictions on Python's language reference within bounds.
 """
 
+import contextlib
 import math
 import sys
 from pydoc_data.topics import topics
 
 import torch
 from torch.nn.functional import kl_div
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
+from jitkv import reference
 from jitkv.integrations.transformers import paged_cache
 from jitkv.integrations.transformers.models import cache_keyword
 
@@ -23,12 +25,14 @@ QUESTIONS = [
 ]
 NEW_TOKENS = 32
 TOPICS, TOKENS_PER_TOPIC = ("assignment", "objects", "naming", "import"), 512
+UNSCALED_FP8 = "fp8, scale 1"
 # The largest change of perplexity, and the largest KL divergence in nats.
 BOUNDS = {
     "float32": (1e-4, 1e-6),
     "int8": (0.01, 0.001),
     "int8,int4": (0.01, 0.006),
     "float8_e4m3fn": (0.03, 0.01),
+    UNSCALED_FP8: (0.03, 0.01),
     "float8_e5m2": (0.1, 0.04),
     "int4": (0.1, 0.04),
     "nvfp4": (0.15, 0.08),
@@ -52,6 +56,20 @@ def same_greedy_tokens(model, tokenizer) -> bool:
     return same
 
 
+class UnscaledFp8(DynamicCache):
+    """fp8 with a scale of 1 for the whole tensor, which is the engines' default."""
+
+    def update(self, key, value, *args, **kwargs):
+        rounded = (reference.quantize(x, torch.float8_e4m3fn).float() for x in (key, value))
+        return super().update(*rounded, *args, **kwargs)
+
+
+def new_cache(model, tokens, dtype):
+    if dtype == UNSCALED_FP8:
+        return contextlib.nullcontext(UnscaledFp8())
+    return paged_cache(model, tokens.numel(), dtype, max_sequences=len(tokens))
+
+
 def predictions_hold(model, tokenizer) -> bool:
     texts = [" ".join(topics[name].split()) for name in TOPICS]
     tokens = torch.tensor([tokenizer(text).input_ids[:TOKENS_PER_TOPIC] for text in texts])
@@ -61,7 +79,7 @@ def predictions_hold(model, tokenizer) -> bool:
     held = True
     for dtype, (most_change, most_divergence) in BOUNDS.items():
         # A prefill reads every key and value back from the cache, its own included.
-        with paged_cache(model, tokens.numel(), dtype, max_sequences=len(tokens)) as cache:
+        with new_cache(model, tokens, dtype) as cache:
             output = model(tokens, labels=tokens, **{cache_keyword(model): cache})
         paged, got = math.exp(output.loss), output.logits.log_softmax(-1).flatten(0, 1)
         change, by_token = (

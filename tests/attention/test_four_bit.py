@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import jitkv
+from jitkv import reference
 from tests.attention import test_attend
-from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model
+from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model, check
 from tests.attention.test_models import LENGTHS, TENSOR, TOKEN, check_model
 
 INT8 = torch.int8
@@ -51,3 +53,34 @@ def test_model_with_long_requests(gpu, name):
 @pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith("ragged")])
 def test_prefill(gpu, name):
     test_attend.check_model(gpu, MODELS[name], [70, 0, 333, 77, 900], [70, 0, 20, 1, 5])
+
+
+def test_rows_that_are_constant_zero_or_near_the_largest_value(addressing_backend):
+    """Each request has one key, so its result is that token's value."""
+    model = MODELS["ragged, nvfp4 and int4, 96 wide"]
+    op, args, options = model.call([1] * 4, [1] * 4)
+    largest = torch.finfo(BF16).max
+    value = torch.tensor([0, 1.5, -largest, largest])[:, None, None].repeat(1, 2, 96)
+    value[3] *= torch.randn(2, 96).sign()
+    names = ("layout", "cache_dtype", "key_scale", "value_scale", "key_factor")
+    slots, where = args[3][:, 0] * model.page_size, {name: options[name] for name in names}
+    reference.write_quantized(torch.randn(4, 2, 48), value, *args[1:3], slots=slots, **where)
+    out = check(addressing_backend, op, args, options)[0][:, ::2].double()
+    torch.testing.assert_close(out[:3], value[:3].double(), rtol=2**-7, atol=0)
+    assert (out[3] - value[3]).norm() < 0.15 * value[3].double().norm()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"key_scale": None}, r"key_scale: expected shape \[\d+, 16, 8\] for int4"),
+        ({"value_scale": torch.ones(1)}, "value_scale: expected shape"),
+        ({"cache_dtype": None}, "cache_dtype: expected the name"),
+        ({"key_factor": torch.ones(1)}, "key_factor: expected None"),
+    ],
+    ids=str,
+)
+def test_bad_input(changes, message):
+    _, args, options = MODELS["int4"].call([5])
+    with pytest.raises(ValueError, match=message):
+        jitkv.decode(*args, **options | changes)

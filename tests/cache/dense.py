@@ -27,8 +27,15 @@ def dense_attention(query, key, value, layer, softmax_scale, softcap=None, sinks
     return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., : len(key)], value)
 
 
-def as_stored(rows, dtype):
+def as_stored(rows, dtype, is_value=False):
     """What a cache of this dtype gives back."""
+    if "," in str(dtype):
+        name = dtype.split(",")[is_value]
+        dtype = name if name in ("int4", "nvfp4") else getattr(torch, name)
+    if dtype == "int4":
+        return reference.unpack_int4(*reference.pack_int4(rows))
+    if dtype == "nvfp4":
+        return reference.unpack_nvfp4(*reference.pack_nvfp4(rows))
     if dtype == "fp8_ds_mla":
         return reference.formats.unpack_ds_mla(reference.formats.pack_ds_mla(rows))
     if dtype.itemsize > 1:

@@ -179,7 +179,7 @@ class Toy:
 
         row, tolerance = 0, 1e-4 if self.input_dtype == torch.float32 else 6e-2
         for history, count in runs:
-            key, *others = (as_stored(table[history], cache.dtype) for table in tables)
+            key, *others = (as_stored(x[history], cache.dtype, i) for i, x in enumerate(tables))
             value = others[0] if others else key[..., : layer.latent_size]
             expected = dense_attention(queries[history[-count:]], key, value, layer, SCALE)
             assert (out[row : row + count] - expected).abs().max() <= tolerance

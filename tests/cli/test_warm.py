@@ -110,6 +110,27 @@ def test_every_layout_can_be_planned(monkeypatch, layout):
     assert {source.name for source in sources} > {"write", "gather", "copy_pages", "batched_copy"}
 
 
+@pytest.mark.parametrize("formats", ["int4", "nvfp4", "int8,int4"])
+@pytest.mark.parametrize("layout", [None, "NHD"])
+def test_it_finds_the_kernels_of_a_four_bit_cache(monkeypatch, formats, layout):
+    def serve():
+        cache = jitkv.PagedKVCache(LLAMA, 999, dtype=formats, device="meta")
+        step, rows = cache.begin_step({"a": 1, "b": 1}), meta(2, 2, 8, 128)
+        if layout is None:
+            cache.write(step, 1, *rows)
+            cache.attend(step, 1, meta(2, 32, 128))
+            return
+        view = cache.view(step, 1)
+        names = ("key_cache", "value_cache", "key_scale", "value_scale", "cache_dtype")
+        where = {name: getattr(view, name) for name in names}
+        where["key_factor"] = meta(1, dtype=torch.float32) if formats == "nvfp4" else None
+        jitkv.write_quantized(*rows, slots=view.slots, **where)
+        jitkv.decode(meta(2, 32, 128), page_table=view.page_table, seq_lens=view.seq_lens, **where)
+
+    built = planned(monkeypatch, SM_90, layout=layout, cache_dtype=formats)
+    assert set(sources_of(serve, SM_90)) <= built
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -132,6 +153,11 @@ def test_every_layout_can_be_planned(monkeypatch, layout):
         ("--heads 2 --head-size 64 --layout NHD --cache-dtype fp8_ds_mla", "only for latent"),
         ("--heads 2 --head-size 64 --value-size 32 --layout B2NHD", "equally wide"),
         ("--latent-size 512 --query-heads 16 --layout B2ND", "a layout of whole rows"),
+        ("--heads 2 --head-size 72 --cache-dtype nvfp4", "a multiple of 16 for nvfp4"),
+        ("--heads 2 --head-size 72 --cache-dtype nvfp4 --layout NHD", "a multiple of 16"),
+        ("--heads 2 --head-size 64 --cache-dtype int8,int4 --layout B2NHD", "or two tensors"),
+        ("--heads 2 --head-size 64 --cache-dtype float16,int4 --layout NHD", "no one op"),
+        ("--latent-size 512 --query-heads 16 --cache-dtype int4 --layout BND", "not for latent"),
         ("--kernel nonsense", "not a kernel's description"),
     ],
 )

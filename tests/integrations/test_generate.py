@@ -73,6 +73,7 @@ def test_a_seed_fixes_the_sample(folder, capsys):
         (["w5", "--temperature", "nan"], "0 or more"),
         (["w5", "--device", "meta"], "cpu or a GPU"),
         (["w5", "--cache-dtype", "fp8_ds_mla"], "only for latent layers"),
+        (["w5", "--cache-dtype", "int8,int3"], "--cache-dtype must be one of"),
     ],
 )
 def test_bad_arguments_are_named(folder, arguments, message, capsys):
