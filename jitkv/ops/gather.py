@@ -1,5 +1,7 @@
 """gather: requests' tokens out of their pages into dense rows, dequantised."""
 
+import math
+
 from torch import Tensor
 
 from ..build.params import Params
@@ -99,8 +101,11 @@ def _thread_params(call: Call, operands: list[KvOperand]) -> Params:
     steps = max(n for n in range(1, most + 1) if n == 1 or max(counts) % (n * _LANES_PER_LINE) == 0)
     lanes = max(counts) // steps
     if is_rotated := any(kv.cache.dtype == UINT4 for kv in operands):
-        # A row's threads rotate it back together: a power of two of them, in one warp.
-        lanes = min(1 << (lanes - 1).bit_length(), call.target.warp_size)
+        # A row's threads rotate it back together: a power of two of them, in one warp. A token
+        # fills whole warps, because the threads of a token that is not read leave early.
+        warp = call.target.warp_size
+        lanes = min(1 << (lanes - 1).bit_length(), warp)
+        lanes = max(lanes, warp // math.gcd(warp, operands[0].cache.heads))
     per_operand = [
         {**kv.params(call, kv.vector(call)), "steps": -(-count // lanes)}
         for kv, count in zip(operands, counts, strict=True)

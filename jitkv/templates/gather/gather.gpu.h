@@ -62,11 +62,10 @@ struct FourBitReader {
     }
   }
 
-  // Every lane of the warp must come here. The step comes later, so that no sum overflows.
-  JITKV_DEVICE void rotate_back() { hadamard<hadamard_order(Operand::head_dim), kVector, Params::lanes>(values); }
-
   JITKV_DEVICE void store(const Params& p, const Operand& kv, RowThread me) {
     constexpr Format kFormat = decltype(Operand::rows)::format;
+    // A warp then has one token, so all of its lanes are here. The step comes last, so that no sum overflows.
+    if constexpr (RowCodec::kIsInt4) hadamard<hadamard_order(Operand::head_dim), kVector, Params::lanes>(values);
     JITKV_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       Floats<kVector> x;
@@ -82,9 +81,12 @@ template <class Params, class Operand>
 using ReaderOf = std::conditional_t<Operand::present && kIsFourBit<decltype(Operand::cache)::format>,
                                     FourBitReader<Params, Operand>, OperandReader<Params, Operand>>;
 
-// Calls read(place, has_page) if the thread's row is to be written.
-JITKV_DEVICE void find_row(const auto& p, FaultSink errors, RowThread me, auto read) {
+template <class Params>
+JITKV_KERNEL(kBlockThreads)
+void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
+  const RowThread me = row_thread(p, first_row);
   const bool reports = me.head + me.lane == 0;
+  wait_for_previous_kernel();
   if (me.token >= p.rows) return;
 
   // 1. The row's request, and its position there.
@@ -109,33 +111,16 @@ JITKV_DEVICE void find_row(const auto& p, FaultSink errors, RowThread me, auto r
     if (reports) report(errors, Fault::kPage, place.page);
     return;
   }
-  read(place, entry >= 0);
-}
 
-template <class Params>
-JITKV_KERNEL(kBlockThreads)
-void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
-  constexpr bool kRotatesKey = Codec<decltype(p.key.cache)>::kIsInt4;
-  constexpr bool kRotatesValue = decltype(p.value)::present && Codec<decltype(p.value.cache)>::kIsInt4;
-  const RowThread me = row_thread(p, first_row);
-  wait_for_previous_kernel();
+  // 3. The values, or zeros where there is no page.
   ReaderOf<Params, decltype(p.key)> key;
   ReaderOf<Params, decltype(p.value)> value;
-  bool is_written = false;
-  find_row(p, errors, me, [&](Place place, bool has_page) {
-    // The readers start with zeros.
-    if (has_page) {
-      key.load(p, p.key, me, place);
-      value.load(p, p.value, me, place);
-    }
-    if (!kRotatesKey) key.store(p, p.key, me);
-    if (!kRotatesValue) value.store(p, p.value, me);
-    is_written = true;
-  });
-  if constexpr (kRotatesKey) key.rotate_back();
-  if constexpr (kRotatesValue) value.rotate_back();
-  if (kRotatesKey && is_written) key.store(p, p.key, me);
-  if (kRotatesValue && is_written) value.store(p, p.value, me);
+  if (entry >= 0) {
+    key.load(p, p.key, me, place);
+    value.load(p, p.value, me, place);
+  }
+  key.store(p, p.key, me);
+  value.store(p, p.value, me);
 }
 
 template <class Params>
