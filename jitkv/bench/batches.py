@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from jitkv.bench import peers
 from jitkv.bench.case import Case, Contender, count
 from jitkv.bench.timing import Call
+from jitkv.formats import formats_named
 
 PAGE_SIZE = 16
 HEAD_SIZE = 128
@@ -95,6 +97,23 @@ def _caches(shape: Shape, device: torch.device) -> tuple[Tensor, Tensor | None]:
     key_page, value_page = pages[shape.layout]
     pool = torch.empty(2, shape.pages, math.prod(key_page), dtype=shape.dtype, device=device)
     return pool[0].view(-1, *key_page), pool[1].view(-1, *value_page)
+
+
+def empty_cache(like: Tensor, formats: str, layout: str = "NHD") -> dict[str, Any]:
+    """The ops' keywords for a cache of the shape of `like`, [pages, page size, heads, width]."""
+    pages, page_size, heads, width = like.shape
+
+    def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Indexed as NHD, whichever way it lies."""
+        if layout == "NHD":
+            return like.new_zeros(pages, page_size, heads, *shape, dtype=dtype)
+        return like.new_zeros(pages, heads, page_size, *shape, dtype=dtype).transpose(1, 2)
+
+    cache: dict[str, Any] = {"cache_dtype": formats}
+    for name, held in zip(("key", "value"), formats_named("formats", formats), strict=True):
+        cache[f"{name}_cache"] = new((held.row_size(width),), held.dtype)
+        cache[f"{name}_scale"] = new(*held.token_scale(width))
+    return cache
 
 
 def token_counts(device: torch.device) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,10 @@ def vllm(namespace: str = "_C_cache_ops") -> Any:
     """A namespace of vLLM's torch ops."""
     importlib.import_module("vllm._C_stable_libtorch")
     return getattr(torch.ops, namespace)
+
+
+# For the drop-ins, which take the same arguments in both. Each gives a namespace of ops.
+CACHE_OPS: dict[str, Callable[[], Any]] = {"jitkv": lambda: torch.ops.jitkv, "vllm": vllm}
 
 
 def sglang(module: str) -> Any:

@@ -111,6 +111,9 @@ class Engine:
         self._write_and_gather(rows, caches, scales, self.layout)
         if not self._computes_scales():
             self._rotary_calls(query, rows, caches, scaled)
+        elif self.scales != "page":
+            computed = {name.replace("_scale", "_scale_out"): one for name, one in scaled.items()}
+            self._rotary_calls(query, rows, caches, computed)
         for starts in (None, _starts()):
             torch.ops.jitkv.decode(
                 query, *caches, _table(), _per_request(), query_starts=starts, **scaled

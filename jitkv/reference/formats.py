@@ -46,12 +46,16 @@ def computed_scale(x: Tensor, scale_max: float, smallest: float = 1e-12) -> Tens
     return _divide(amax, scale_max).clamp(min=smallest)
 
 
+def ceil_to_power_of_two(x: Tensor) -> Tensor:
+    """Of positive fp32: any mantissa bit carries into the exponent."""
+    return ((bits(x) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+
+
 def pack_ds_mla(rows: Tensor) -> Tensor:
     """Rows of 512 or 576 values as 528 or 656 bytes."""
     tiles = rows[..., :_LATENT_SIZE].unflatten(-1, (-1, _TILE_SIZE))
     scales = computed_scale(tiles, LARGEST[torch.float8_e4m3fn], smallest=1e-4)
-    # Up to a power of two: any mantissa bit carries into the exponent.
-    scales = ((bits(scales) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+    scales = ceil_to_power_of_two(scales)
     parts = [quantize(tiles, torch.float8_e4m3fn, scales[..., None]).flatten(-2), scales]
     if rows.shape[-1] > _LATENT_SIZE:
         parts.append(rows[..., _LATENT_SIZE:].bfloat16())

@@ -11,6 +11,8 @@ from .formats import LARGEST, bits, computed_scale, dequantize, quantize
 from .pages import Pages, open_cache, require_below, with_heads
 from .twins import twin_of
 
+_SCALES = "key_scale", "value_scale"
+
 
 def _new_tokens(
     key: Tensor, value: Tensor | None, slots: Tensor, pad_slot: int, **cache: Any
@@ -56,17 +58,24 @@ def _update_page_scales(pages: Pages, page: Tensor, offset: Tensor, needed: Tens
     pages.scale[touched, 0] = new.where(rises | (first == 0)[:, None], old)
 
 
+def _compute_scales(
+    pages: Pages, page: Tensor, offset: Tensor, rows: Tensor, scale_max: float | None
+) -> None:
+    assert pages.scale is not None
+    if pages.four_bit:  # its scales come with its codes
+        return
+    needed = computed_scale(rows, scale_max or LARGEST[pages.data.dtype])
+    if pages.scale.shape[1] == pages.size:
+        pages.scale[page, offset] = needed
+    else:
+        _update_page_scales(pages, page, offset, needed)
+
+
 @twin_of(jitkv.write_quantized)
 def write_quantized(scale_max: float | None, **arguments: Any) -> None:
     """Compute per-token or per-page scales, then write with them."""
     for pages, page, offset, rows in _new_tokens(**arguments):
-        assert pages.scale is not None
-        if not pages.four_bit:
-            needed = computed_scale(rows, scale_max or LARGEST[pages.data.dtype])
-            if pages.scale.shape[1] == pages.size:
-                pages.scale[page, offset] = needed
-            else:
-                _update_page_scales(pages, page, offset, needed)
+        _compute_scales(pages, page, offset, rows, scale_max)
         pages.write(page, offset, rows)
 
 
@@ -97,6 +106,11 @@ def rotary_write(
     key_norm: Tensor | None,
     eps: float,
     key_out: Tensor | None,
+    value: Tensor | None,
+    key_scale_out: Tensor | None,
+    value_scale_out: Tensor | None,
+    scale_max: float | None,
+    mla: bool,
     **writing: Any,
 ) -> None:
     """Norm and rotate the first `len(slots)` queries and keys in fp32, round once, and `write`."""
@@ -105,7 +119,17 @@ def rotary_write(
     angles = cos_sin[positions[:tokens].long()]
     query, key = with_heads(query)[:tokens], with_heads(key)[:tokens]
     key = _norm_and_rotate(key, key_norm, eps, angles, neox)
-    write(key, **writing)
+    outs = key_scale_out, value_scale_out
+    scales = [
+        writing[name] if out is None else out for name, out in zip(_SCALES, outs, strict=True)
+    ]
+    order = -1 if mla else 1
+    rows: list[Any] = [key, value][::order]
+    writing |= dict(zip(_SCALES, scales[::order], strict=True))
+    for (pages, page, offset, new), out in zip(_new_tokens(*rows, **writing), outs, strict=False):
+        if out is not None:
+            _compute_scales(pages, page, offset, new, scale_max)
+        pages.write(page, offset, new)
     query.copy_(_norm_and_rotate(query, query_norm, eps, angles, neox))
     if key_out is not None:
         with_heads(key_out)[:tokens] = key

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import reference
 from ..formats import LARGEST, dtype_name, formats_named
 from ..ops.copies import pinned_empty
+from ..reference import indexer
 
 PAGES, PAGE_SIZE, HEADS, WIDTH = 24, 16, 2, 128
 X_PACKED, SHUFFLED_V = "BHDNd,BHDN", "BHDNd,BHNDn"
@@ -222,8 +223,68 @@ def _drop_in_writes() -> Iterator[Check]:
         arguments = (*rows, *_caches(SHUFFLED_V, E4M3), *scales, _slots(), True)
         yield Check(f"reshape_and_cache_with_{kind}_quant", "", arguments, write_quantized)
 
+    def write_joined_pages(*arguments: Any) -> None:
+        key, value, keys, values, *scales, slots, _ = arguments
+        caches = keys.unflatten(0, (-1, 8)), values[:, :, 0].unflatten(0, (-1, 8))
+        by_page = (scale[:, None] for scale in scales)
+        reference.write_quantized(key[0], value[0], *caches, *by_page, slots, "BNHDnd,BNHDn")
+
+    slots = torch.tensor([*range(128, 148), 300, 301, 302, -1])
+    arguments = (*arguments[:4], *_scale(2, PAGES // 8, HEADS), slots, True)
+    yield Check("reshape_and_cache_with_block_quant_for_asm_pa", "", arguments, write_joined_pages)
+
+
+def _fused_writes() -> Iterator[Check]:
+    """The cosines and sines make each product exact, so that every back end rounds alike."""
+    arguments: tuple[Any, ...]
+    tokens = len(_slots())
+    cos_sin = torch.tensor([1, -1, 0.5, -0.25])[torch.randint(4, (64, 64))]
+    where = (_slots(), torch.randperm(tokens), cos_sin)
+    caches = torch.zeros(2, PAGES, PAGE_SIZE, HEADS, WIDTH // 2, dtype=torch.uint8)
+    arguments = (_random(tokens, 8, WIDTH), *_rows(), *caches, *where, "BNHD", 0, "int4")
+    arguments += (None, None, -1, True, None, None, 0.0, None, *_scale(2, PAGES, PAGE_SIZE, HEADS))
+    yield Check("rotary_write", "int4", arguments)
+
+    def write_mla(
+        positions: Tensor, query: Tensor, key: Tensor, latent: Tensor, *rest: Any
+    ) -> None:
+        cos_sin, neox, slots, cache, held, _ = rest
+        reference.rotary_write(
+            query, key, latent, cache, None, slots, positions, cos_sin, "BND", 0, held,
+            neox=neox, key_out=key, mla=True,
+        )  # fmt: skip
+
+    arguments = (
+        where[1],
+        _random(tokens, 16, 64),
+        _random(tokens, 64),
+        _random(tokens, 512),
+        cos_sin,
+    )
+    latents = torch.zeros(PAGES, PAGE_SIZE, 656, dtype=torch.uint8)
+    arguments += (False, _slots(), latents, "fp8_ds_mla", _scale(1))
+    yield Check("concat_and_cache_mla_rope_fused", "", arguments, write_mla)
+
+
+def _indexer() -> Iterator[Check]:
+    cache = _random(PAGES, PAGE_SIZE, WIDTH + 4, dtype=E4M3)
+    arguments: tuple[Any, ...] = (_random(len(_slots()), WIDTH), cache, _slots(), WIDTH, "ue8m0")
+    yield Check("indexer_k_quant_and_cache", "", arguments, indexer.indexer_k_quant_and_cache)
+    outs = (torch.zeros(sum(_LENGTHS), width, dtype=torch.uint8) for width in (WIDTH, 4))
+    arguments = (cache, *outs, _table(), _starts(*_LENGTHS))
+    expect = indexer.cp_gather_indexer_k_quant_cache
+    yield Check("cp_gather_indexer_k_quant_cache", "", arguments, expect)
+
 
 def all_checks() -> list[Check]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return [*_writes(), *_reads(), *_four_bit(), *_copies(), *_drop_in_writes()]
+        return [
+            *_writes(),
+            *_reads(),
+            *_four_bit(),
+            *_copies(),
+            *_drop_in_writes(),
+            *_fused_writes(),
+            *_indexer(),
+        ]

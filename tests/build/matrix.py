@@ -39,10 +39,19 @@ def _batched_copy():
     torch.ops.jitkv.batched_copy(words, words, words, torch.device("cpu"))
 
 
+def _indexer_and_fused_mla():
+    ops, slots, u8 = torch.ops.jitkv, _meta(3, dtype=torch.int64), torch.uint8
+    ops.indexer_k_quant_and_cache(_meta(3, 128), _meta(8, 64, 132, dtype=u8), slots, 128, "ue8m0")
+    rows = _meta(3, 16, 64), _meta(3, 64), _meta(3, 512)
+    cache = _meta(8, 64, 656, dtype=u8), "fp8_ds_mla", _meta(1, dtype=torch.float32)
+    ops.concat_and_cache_mla_rope_fused(slots, *rows, _meta(9, 64), False, slots, *cache)
+
+
 def _entries():
     """Name -> (calls, the kernels to take from them, which variant of each)."""
     entries = {
         "unaligned": (_unaligned_write, ["write"], 0),
+        "drop-ins": (_indexer_and_fused_mla, ["write", "rotary_write"], 0),
         "addresses": (_batched_copy, ["batched_copy"], 0),
     }
     for (i, layout), (j, cache) in product(enumerate(LAYOUTS), enumerate(CACHES)):
@@ -69,7 +78,7 @@ def _entries():
         entries[f"latent-{cache}".replace("torch.", "")] = (engine.calls, kernels, variant)
     for cache, layout in (("int4", "BNHD"), ("nvfp4", "B2HND"), ("int8,int4", "BHN(2D)")):
         engine = Engine(Model(LAYERS[:1]), torch.bfloat16, cache, 16, layout, "token")
-        entries[cache] = (engine.calls, ["write", "gather"], 0)
+        entries[cache] = (engine.calls, ["write", "gather", "rotary_write"], 0)
     engine = Engine(Model(LAYERS[2:3]), torch.float32, "int4,nvfp4", 16, "BNHD", "token")
     entries["int4,nvfp4"] = (engine.calls, ["decode_plain"], 0)
     return entries

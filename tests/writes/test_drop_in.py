@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from jitkv import reference
+from tests.conftest import needs_gpu
 from tests.oracle import assert_same_storages, marked, moved, randn
 from tests.writes.layouts import mixed_slots
+from tests.writes.test_four_bit import slow
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -121,3 +123,78 @@ def test_block_quant_from_a_strided_batch(addressing_backend, asm_layout):
         key.flatten(0, 1), value.flatten(0, 1), *caches, *by_page, slots, layout
     )
     assert_same_storages(got[2:6], (*caches, *scales))
+
+
+@pytest.mark.parametrize("asm_layout", [True, slow(False)])
+def test_block_quant_for_asm_pa(addressing_backend, asm_layout):
+    """Four pages share a scale, and a second call raises the scale of what the first began."""
+    caches, _ = packed_caches(FP8, asm_layout)
+    scales = torch.zeros(2, 2, 2)
+    # The same tokens in plain pages of 64.
+    plain, plain_scales = marked(2, 2, 64, 2, 64, dtype=FP8), torch.zeros(2, 2, 1, 2)
+    for slots, size in (
+        ([*range(64, 104), -1, *range(19)], 1),
+        ([*range(104, 128), *range(19, 55)], 9),
+    ):
+        slots, rows = torch.tensor(slots), randn(2, 2, 30, 2, 64) * size
+        got = called(
+            addressing_backend, "reshape_and_cache_with_block_quant_for_asm_pa", *rows, *caches,
+            *scales, slots, asm_layout, 64,
+        )  # fmt: skip
+        reference.write_quantized(*rows.flatten(1, 2), *plain, *plain_scales, slots)
+        keys, values = plain.view(2, 8, 16, 2, 64)
+        caches[0].copy_(keys.unflatten(3, (4, 16)).permute(0, 2, 3, 1, 4))
+        caches[1].view(8, 2, 64, 16).copy_(values.permute(0, 2, 3, 1))
+        scales.copy_(plain_scales[:, :, 0] if asm_layout else plain_scales[:, :, 0].mT)
+        assert_same_storages(got[2:6], (*caches, *scales))
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype", "row"),
+    [("fp8_ds_mla", torch.uint8, 656), slow("auto", BF16, 576), slow("fp8", FP8, 576)],
+)
+def test_concat_and_cache_mla_rope_fused(addressing_backend, mode, dtype, row):
+    cache, slots, scale = (
+        layer_of_pool(16, row, dtype=dtype),
+        mixed_slots(8, 16, 9),
+        torch.tensor([0.3]),
+    )
+    query, (latent, key) = randn(9, 16, 192)[..., 128:], randn(9, 576).split([512, 64], 1)
+    # Position 1 is a quarter turn, which is exact.
+    cos_sin = torch.eye(2).repeat_interleave(32, 1)
+    got = called(
+        addressing_backend, "concat_and_cache_mla_rope_fused", torch.ones(9, dtype=torch.int64),
+        query, key, latent, cos_sin, False, slots, cache, mode, scale,
+    )  # fmt: skip
+    for rows in (query, key):
+        rows.copy_(torch.stack([-rows[..., 1::2], rows[..., 0::2]], -1).flatten(-2))
+    held, scale = mode if dtype == torch.uint8 else None, scale if mode == "fp8" else None
+    reference.write(torch.cat([latent, key], 1), None, cache, None, slots, "BND", 0, held, scale)
+    assert_same_storages((*got[1:4], got[7]), (query, key, latent, cache))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("mode", "dtype"), [("auto", BF16), ("fp8", torch.uint8)])
+@pytest.mark.parametrize("is_neox", [False, True])
+def test_concat_and_cache_mla_rope_fused_agrees_with_vllm(mode, dtype, is_neox):
+    """These cosines and sines leave one rounding, however the products are summed."""
+    pytest.importorskip("vllm._C_stable_libtorch")
+    cos_sin = torch.tensor([1, -1, 0.5, -0.25])[torch.randint(4, (50, 64))].bfloat16()
+    ours = (
+        torch.randint(50, (99,)),
+        randn(99, 16, 192)[..., 128:],
+        randn(99, 64),
+        randn(99, 512),
+        cos_sin,
+    )
+    ours += (
+        is_neox,
+        torch.randperm(128)[:99],
+        marked(8, 16, 576, dtype=dtype),
+        mode,
+        torch.tensor([0.25]),
+    )
+    ours, theirs = moved(ours, "cuda"), moved(ours, "cuda")
+    torch.ops.jitkv.concat_and_cache_mla_rope_fused(*ours)
+    torch.ops._C_cache_ops.concat_and_cache_mla_rope_fused(*theirs)
+    assert_same_storages(ours, theirs)

@@ -257,7 +257,7 @@ BAD = [
     ({"key_factor": torch.ones(1)}, "key_factor: expected None, as only nvfp4"),
     ({"value_factor": torch.ones(2)}, "value_factor: expected one element"),
     ({"value_factor": marked(1)}, "value_factor: expected float32"),
-    ({"scale_max": 7.0}, "scale_max: expected None for int4,nvfp4"),
+    ({"scale_max": 7.0}, "scale_max: expected None, as no 8-bit scale"),
     ({"value": None, "value_cache": None}, "cache_dtype: expected one format, as there is no V"),
     (
         cache_of("int4", layout="B2NHD") | {"cache_dtype": "int8,int4"},

@@ -10,10 +10,17 @@ from torch import Tensor
 
 from jitkv import reference
 from jitkv.bench import BACK_TO_BACK, Call, Case, batches, peers
-from jitkv.bench.batches import DENSE_COPY, HEAD_SIZE, PAGE_SIZE, Batch, Shape, dense_copy
+from jitkv.bench.batches import (
+    DENSE_COPY,
+    HEAD_SIZE,
+    PAGE_SIZE,
+    Batch,
+    Shape,
+    dense_copy,
+    empty_cache,
+)
 from jitkv.bench.case import Contender, count
 from jitkv.bench.steps import BF16, FP8, I32, Layer, Step, attend
-from jitkv.formats import formats_named
 
 _ROW_BYTES = {"int4": 68, "nvfp4": 72}  # with the scales, for a head of 128
 _GPU_DECODES = ((1, 1024), (1, 32768), (32, 1024), (64, 4096))
@@ -28,23 +35,6 @@ _PREFILLS = {
 _ROTATED_BYTES = 200 << 20  # four times an H100's L2
 
 
-def _empty_cache(like: Tensor, formats: str, layout: str = "NHD") -> dict[str, Any]:
-    """The ops' keywords for a cache of the shape of `like`, [pages, page size, heads, width]."""
-    pages, page_size, heads, width = like.shape
-
-    def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Indexed as NHD, whichever way it lies."""
-        if layout == "NHD":
-            return like.new_zeros(pages, page_size, heads, *shape, dtype=dtype)
-        return like.new_zeros(pages, heads, page_size, *shape, dtype=dtype).transpose(1, 2)
-
-    cache: dict[str, Any] = {"cache_dtype": formats}
-    for name, held in zip(("key", "value"), formats_named("formats", formats), strict=True):
-        cache[f"{name}_cache"] = new((held.row_size(width),), held.dtype)
-        cache[f"{name}_scale"] = new(*held.token_scale(width))
-    return cache
-
-
 def _both(cache: dict[str, Any], part: str) -> tuple[Tensor, Tensor]:
     return cache[f"key_{part}"], cache[f"value_{part}"]
 
@@ -53,13 +43,13 @@ def _both(cache: dict[str, Any], part: str) -> tuple[Tensor, Tensor]:
 
 
 def _write(formats: str, batch: Batch) -> Call:
-    cache = _empty_cache(batch.key_cache, formats)
+    cache = empty_cache(batch.key_cache, formats)
     tensors = batch.key, batch.value, *_both(cache, "cache"), *_both(cache, "scale"), batch.slots
     return partial(torch.ops.jitkv.write_quantized, *tensors, "NHD", 0, formats)
 
 
 def _flashinfer_write(batch: Batch) -> Call:
-    cache, one = _empty_cache(batch.key_cache, "nvfp4"), torch.ones(1, device=batch.key.device)
+    cache, one = empty_cache(batch.key_cache, "nvfp4"), torch.ones(1, device=batch.key.device)
     write = peers.flashinfer("page").nvfp4_quantize_append_paged_kv_cache_with_slot_mapping
     pools = _both(cache, "cache"), _both(cache, "scale")
     return partial(write, batch.key, batch.value, batch.slots, *pools, one, one)
@@ -87,7 +77,7 @@ def _write_cases(device: torch.device) -> Iterator[Case]:
 
 
 def _quantized(layer: Layer, formats: str, layout: str = "NHD") -> dict[str, Any]:
-    cache = _empty_cache(layer.keys, formats, layout)
+    cache = empty_cache(layer.keys, formats, layout)
     rows = layer.keys.flatten(0, 1), layer.values.flatten(0, 1)
     slots = torch.arange(len(rows[0]), device=layer.keys.device)
     torch.ops.jitkv.write_quantized(*rows, slots=slots, **cache)

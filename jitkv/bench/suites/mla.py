@@ -1,8 +1,10 @@
 """Writes and gathers of MLA rows (512 + 64): in bf16, in fp8 and as DeepSeek's 656 bytes."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from jitkv.bench.batches import DENSE_COPY, dense_copy, layer_count, token_count
 from jitkv.bench.case import Contender, count
 
 PAGE_SIZE, LATENT_SIZE, ROW_SIZE = 64, 512, 576
+QUERY_SIZE = 192  # of a head before absorption, with its RoPE part last
 # By vLLM's name for the format: our `cache_dtype`, and the bytes in a row.
 FORMATS = {
     "auto": (None, 2 * ROW_SIZE),
@@ -52,6 +55,36 @@ def _jitkv_write(layer: Layer) -> Call:
 def _vllm_write(layer: Layer) -> Call:
     write = peers.vllm().concat_and_cache_mla
     return partial(write, *layer.parts, layer.cache, layer.slots, layer.kind, layer.one)
+
+
+def _rotate_and_write(ops: Callable[[], Any], heads: int, layer: Layer) -> Call:
+    tokens, (latent, key) = len(layer.rows), layer.parts
+    query = layer.rows.new_empty(tokens, heads, QUERY_SIZE).normal_()[..., -key.shape[1] :]
+    positions = torch.arange(tokens, device=key.device)
+    angles = torch.rand(tokens, key.shape[1] // 2, device=key.device)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1).bfloat16()
+    rotated = positions, query, key, latent, cos_sin, False
+    write = ops().concat_and_cache_mla_rope_fused
+    return partial(write, *rotated, layer.slots, layer.cache, layer.kind, layer.one)
+
+
+def _fused_cases(device: torch.device) -> Iterator[Case]:
+    for (kind, (_, row_bytes)), heads in product(FORMATS.items(), (16, 128)):
+        contenders: dict[str, Contender] = {
+            name: partial(_rotate_and_write, ops, heads)
+            for name, ops in peers.CACHE_OPS.items()
+            if name == "jitkv" or kind != "fp8_ds_mla"  # which vLLM's op does not take
+        }
+        rope_bytes = 2 * (ROW_SIZE - LATENT_SIZE)
+        for tokens in token_counts(device):
+            # The RoPE parts of Q and K are read and written back, and their angles read.
+            nbytes = tokens * ((2 * heads + 3) * rope_bytes + 2 * LATENT_SIZE + row_bytes)
+            yield Case(
+                f"rotate and write {kind}, {heads} heads", count(tokens, "token"),
+                partial(Layer, tokens, kind, device),
+                {**contenders, DENSE_COPY: dense_copy(nbytes, device)},
+                layer_count(nbytes, device), nbytes, DENSE_COPY,
+            )  # fmt: skip
 
 
 def _sglang_write(layer: Layer) -> Call:
@@ -96,3 +129,4 @@ def cases(device: torch.device) -> Iterator[Case]:
                     nbytes=nbytes,
                     ceiling=DENSE_COPY,
                 )
+    yield from _fused_cases(device)

@@ -62,6 +62,18 @@ def _flashinfer_inline(batch: Batch) -> Call:
     return partial(write, batch.key, batch.value, batch.slots, tuple(rows), tuple(scales))
 
 
+def _for_asm_pa(batch: Batch) -> Call:
+    """AITER's write, in which eight pages share a scale."""
+    shape, device = batch.shape, batch.key.device
+    scales = torch.ones(2, shape.pages // 8, shape.heads, device=device)
+    # As in `Batch`, a short batch is a decode step, in which each token has a scale of its own.
+    slots = torch.arange(shape.tokens, device=device) * (
+        128 if 8 * shape.tokens <= shape.pages else 1
+    )
+    write = torch.ops.jitkv.reshape_and_cache_with_block_quant_for_asm_pa
+    return partial(write, batch.key[None], batch.value[None], *batch.caches, *scales, slots, True)
+
+
 def _given(shape: Shape) -> dict[str, Contender]:
     sglang = {"sglang": _sglang_given} if shape.layout == "NHD" else {}
     return {"jitkv": _jitkv_given, "vllm": vllm_write, **sglang}
@@ -84,3 +96,6 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield from batch_cases("given scale", shapes("NHD", X_PACKED), _given, device)
     yield from batch_cases("per token", shapes("NHD", SHUFFLED_V), _per_token, device)
     yield from batch_cases("per page", shapes("NHD", SHUFFLED_V), _per_page, device)
+    yield from batch_cases(
+        "per 128 tokens", shapes(SHUFFLED_V), lambda _: {"jitkv": _for_asm_pa}, device
+    )

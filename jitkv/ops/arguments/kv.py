@@ -30,6 +30,15 @@ class Scaling(enum.Enum):
     PER_BLOCK = enum.auto()
 
 
+class ScaleRule(enum.Enum):
+    """How a token's scale follows from its largest magnitude. See templates/common/scaling.h."""
+
+    PLAIN = enum.auto()
+    INDEXER = enum.auto()  # with a floor under the magnitude, not under the scale
+    INDEXER_POWER_OF_TWO = enum.auto()
+    INDEXER_EXPONENTS = enum.auto()  # that power's exponent, in each of the scale's bytes
+
+
 @dataclass(frozen=True)
 class KvOperand:
     rows: Operand
@@ -38,6 +47,7 @@ class KvOperand:
     scaling: Scaling
     scale_max: Float
     batch_gap: Int = 0  # of a [batch, sequence] source: extra bytes between two sequences
+    rule: ScaleRule = ScaleRule.PLAIN
 
     @property
     def is_four_bit(self) -> bool:
@@ -60,6 +70,7 @@ class KvOperand:
             "head_dim": head_dim if is_constant else call.specialise(head_dim),
             "vector": vector,
             "scaling": self.scaling,
+            "rule": self.rule,
             "scale_max": self.scale_max,
             "rows": rows_params(call, self.rows, vector, format, self.batch_gap),
             "cache": cache_params(call, self.cache, vector, format),

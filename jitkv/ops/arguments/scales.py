@@ -134,7 +134,7 @@ def _by_token(
         return _select_layer(call, given, layer)
     if given is None or given.shape != shape:
         expected = f"shape {list(shape)} for {format}, also with a leading layer axis"
-        raise call.error(name, expected, given and list(given.shape))
+        raise call.error(given.name if given else name, expected, given and list(given.shape))
     return given
 
 

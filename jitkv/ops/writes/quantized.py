@@ -10,6 +10,7 @@ from ..arguments.caches import CacheArguments
 from ..arguments.kv import (
     MAX_HEAD_IN_REGISTERS,
     KvOperand,
+    ScaleRule,
     Scaling,
     both_params,
     resolve_operands,
@@ -79,25 +80,25 @@ def plan_write_quantized(
     scale_max: Float | None = None,
     pad_slot: Int = -1,
     batch: tuple[Int, Int, Int] | None = None,
+    rule: ScaleRule = ScaleRule.PLAIN,
 ) -> None:
     """`batch` is a sequence's length, and K's and V's extra bytes between two sequences."""
     call.run_on_device_of(key)
-    if scale_max is not None and not 1 <= scale_max <= _LARGEST_SCALE_MAX:
-        raise call.error("scale_max", f"a number from 1 to {_LARGEST_SCALE_MAX}", scale_max)
     operands = resolve_operands(call, key, value, cache)
-    if scale_max is not None and all(kv.is_four_bit for kv in operands):
-        raise call.error("scale_max", f"None for {cache.cache_dtype}", scale_max)
+    check_scale_max(call, scale_max, operands)
     given = cache.key_scale, cache.value_scale
     check_writable(call, cache.key_cache, cache.value_cache, *given)
     listed = slot_params(call, slots, pad_slot, operands)
     scales = zip(operands, given, ("key_scale", "value_scale"), strict=False)
-    operands = [_computing(call, kv, scale, name, scale_max) for kv, scale, name in scales]
+    operands = [computing(call, kv, scale, name, scale_max) for kv, scale, name in scales]
     if batch is not None:
         operands = [
             replace(kv, scaling=Scaling.PER_PAGE, batch_gap=gap)
             for kv, gap in zip(operands, batch[1:], strict=True)
         ]
-    if per_token := [kv for kv in operands if kv.scaling is not Scaling.PER_PAGE]:
+    if per_token := [
+        replace(kv, rule=rule) for kv in operands if kv.scaling is not Scaling.PER_PAGE
+    ]:
         launch_write(call, per_token, listed)
     if per_page := [kv for kv in operands if kv.scaling is Scaling.PER_PAGE]:
         if call.debug:
@@ -107,9 +108,19 @@ def plan_write_quantized(
             call.launch("write_page_scaled", {**listed, **params})
 
 
-def _computing(
+def check_scale_max(call: Call, scale_max: Float | None, computed: list[KvOperand]) -> None:
+    if scale_max is None:
+        return
+    if not 1 <= scale_max <= _LARGEST_SCALE_MAX:
+        raise call.error("scale_max", f"a number from 1 to {_LARGEST_SCALE_MAX}", scale_max)
+    if all(kv.is_four_bit for kv in computed):
+        raise call.error("scale_max", "None, as no 8-bit scale is computed", scale_max)
+
+
+def computing(
     call: Call, kv: KvOperand, scale: Operand | None, name: str, scale_max: Float | None
 ) -> KvOperand:
+    """The operand, with `scale` to be computed."""
     cache = kv.cache
     if kv.is_four_bit:
         return kv

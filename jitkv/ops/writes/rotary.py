@@ -1,19 +1,23 @@
 """rotary_write: Q and K normalised and rotated, and K and V written, in one launch."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...build.params import Params
 from ...build.program import Float, Int
-from ...formats import FLOAT_DTYPES
+from ...formats import FLOAT_DTYPES, parse_formats
 from ..arguments.caches import MAX_HEADS, CacheArguments, refuse_four_bit
 from ..arguments.kv import MAX_HEAD_IN_REGISTERS, KvOperand, both_params, resolve_operands
+from ..arguments.scales import ScaleKind
 from ..arguments.views import as_rows, check_dtype, check_writable, index_params, rows_params
 from ..planning import CacheDtype, Call, Dynamic, Operand, Overlaps, Written
 from ..registry import op, plans
+from .quantized import check_scale_max, computing
 from .slots import check_enough_rows, slot_params
+from .write import row_lanes, writer_params
 
 
 @op(Overlaps(staged=("slots", "positions", "key", "value"), in_place=("key_out", "key")))
@@ -37,6 +41,12 @@ def rotary_write(
     key_norm: Tensor | None = None,
     eps: float = 1e-6,
     key_out: Written[Tensor] | None = None,
+    key_scale_out: Written[Tensor] | None = None,
+    value_scale_out: Written[Tensor] | None = None,
+    scale_max: float | None = None,
+    key_factor: Tensor | None = None,
+    value_factor: Tensor | None = None,
+    mla: bool = False,
 ) -> None:
     """Normalises and rotates `query` in place, does the same for `key`, and writes K and V.
 
@@ -56,6 +66,12 @@ def rotary_write(
         neox: pairs dim i with i + rotary_size / 2. Otherwise neighbours pair, as in GPT-J.
         query_norm, key_norm: fp32, fp16 or bf16 [head size] weights of an RMS norm with `eps`.
         key_out: shaped and typed as `key`, which it may be. It receives the rotated keys.
+        key_scale_out, value_scale_out: in place of `key_scale` or `value_scale`, receives a scale
+            for each token as in `write_quantized`. It is fp32 [pages, page_size, heads], or for
+            nvfp4 float8_e4m3fn or uint8 [pages, page_size, heads, head size / 16].
+        scale_max, key_factor, value_factor: as for `write_quantized`.
+        mla: `query` and `key` are the RoPE parts of an MLA layer and `value` is its latent, which
+            comes first in the cache's rows.
     """
 
 
@@ -75,16 +91,26 @@ def plan_rotary_write(
     key_norm: Operand | None,
     eps: Float,
     key_out: Operand | None,
+    key_scale_out: Operand | None = None,
+    value_scale_out: Operand | None = None,
+    scale_max: Float | None = None,
+    mla: bool = False,
 ) -> None:
     call.run_on_device_of(query)
-    if cache.has_latent_format:
-        expected = "a plain format (`write` takes this one)"
+    if cache.has_latent_format and not mla:
+        expected = "a plain format (this one needs mla=True)"
         raise call.error("cache_dtype", expected, repr(cache.cache_dtype))
     if not 0 <= eps <= torch.finfo(torch.float32).max:
         raise call.error("eps", "a finite number, 0 or more", eps)
-    refuse_four_bit(call, cache, "`write_quantized` takes this one")
-    operands = resolve_operands(call, key, value, cache)
-    check_writable(call, cache.key_cache, cache.value_cache, query, key_out)
+    computed = key_scale_out, value_scale_out
+    if mla:
+        operands = _mla_operands(call, key, value, cache, key_scale_out or value_scale_out)
+    else:
+        operands = _operands(call, key, value, cache, computed, scale_max)
+    check_scale_max(
+        call, scale_max, [kv for kv, out in zip(operands, computed, strict=False) if out]
+    )
+    check_writable(call, cache.key_cache, cache.value_cache, query, key_out, *computed)
     listed = slot_params(call, slots, pad_slot, operands)
     heads, width = operands[0].cache.heads, operands[0].cache.head_dim
     query = as_rows(call, query, _query_heads(call, query), width)
@@ -98,7 +124,9 @@ def plan_rotary_write(
             raise call.error(rows.name, expected, rows.shape[2])
     angles = _angles(call, cos_sin, width)
     pairs = int(angles.shape[2])
-    vector = math.gcd(pairs, *(kv.vector(call) for kv in operands))
+    uses_writers = call.target.is_gpu and (mla or any(computed))
+    own = operands[:1] if uses_writers else operands  # what the rotating threads load
+    vector = math.gcd(pairs, *(kv.vector(call) for kv in own))
 
     def optional(rows: Operand | None) -> Params:
         return {**rows_params(call, rows or query, vector), "present": rows is not None}
@@ -117,12 +145,66 @@ def plan_rotary_write(
         "key_out": optional(key_out),
         "query_norm": optional(query_norm and _norm_weight(call, query_norm, width)),
         "key_norm": optional(key_norm and _norm_weight(call, key_norm, width)),
-        **both_params([kv.params(call, vector, as_bits=False) for kv in operands]),
-        **_thread_params(call, operands, vector),
+        **both_params([kv.params(call, vector, as_bits=False) for kv in own]),
     }
+    if call.target.is_gpu:
+        couples = -(-max(kv.cache.head_dim for kv in own) // (2 * vector))
+        lanes = min(1 << (couples - 1).bit_length(), call.target.warp_size)
+        params |= {"lanes": lanes, "steps": -(-couples // lanes), "uses_writers": uses_writers}
+        params["stages_keys"] = key_scale_out is not None
+        if uses_writers:
+            params |= _writers_params(call, operands, int(query.shape[1]), lanes)
+    else:
+        params["max_width"] = MAX_HEAD_IN_REGISTERS
     check_enough_rows(call, positions, slots)
     if slots.shape[0]:
         call.launch("rotary_write", params)
+
+
+def _operands(
+    call: Call,
+    key: Operand,
+    value: Operand | None,
+    cache: CacheArguments,
+    computed: tuple[Operand | None, Operand | None],
+    scale_max: Float | None,
+) -> list[KvOperand]:
+    """K and V, each with a given scale or one to compute."""
+    names, given = ("key_scale_out", "value_scale_out"), (cache.key_scale, cache.value_scale)
+    formats = parse_formats(cache.cache_dtype) or (None, None)
+    for name, out, scale, held, rows in zip(
+        names, computed, given, formats, (key, value), strict=True
+    ):
+        if out and scale:
+            raise call.error(scale.name, f"None beside {name}", scale.describe())
+        if rows and held and held.bits == 4 and not out:
+            raise call.error(name, f"a tensor for the scales of {held.name}", None)
+    cache = replace(cache, key_scale=computed[0] or given[0], value_scale=computed[1] or given[1])
+    operands = resolve_operands(call, key, value, cache)
+    for index, (kv, out) in enumerate(zip(operands, computed, strict=False)):
+        if out is None:
+            continue
+        if not kv.is_four_bit and kv.scale.kind is not ScaleKind.TOKEN:
+            shape = [kv.cache.pages, kv.cache.page_size, kv.cache.heads]
+            raise call.error(out.name, f"shape {shape}, a scale per token", list(out.shape))
+        operands[index] = computing(call, kv, out, out.name, scale_max)
+    return operands
+
+
+def _mla_operands(
+    call: Call, key: Operand, value: Operand | None, cache: CacheArguments, computed: Operand | None
+) -> list[KvOperand]:
+    """The RoPE part and the latent."""
+    refuse_four_bit(call, cache, "4 bits are for separate K and V")
+    if value is None:
+        raise call.error("value", "the latent, as mla is set", None)
+    if unwanted := cache.value_cache or computed:
+        raise call.error(unwanted.name, "None, as mla is set", unwanted.describe())
+    swapped = replace(cache, key_scale=cache.value_scale, value_scale=cache.key_scale)
+    operands = resolve_operands(call, value, key, swapped)
+    if len(operands) == 1:
+        raise call.error(key.name, "a RoPE part to rotate", key.describe())
+    return operands[::-1]
 
 
 def _query_heads(call: Call, query: Operand) -> int:
@@ -148,9 +230,27 @@ def _norm_weight(call: Call, weight: Operand, width: int) -> Operand:
     return weight.unsqueeze(0).unsqueeze(0)
 
 
-def _thread_params(call: Call, operands: list[KvOperand], vector: int) -> Params:
-    if not call.target.is_gpu:
-        return {"max_width": MAX_HEAD_IN_REGISTERS}
-    couples = -(-max(kv.cache.head_dim for kv in operands) // (2 * vector))
-    lanes = min(1 << (couples - 1).bit_length(), call.target.warp_size)
-    return {"lanes": lanes, "steps": -(-couples // lanes)}
+def _writers_params(call: Call, operands: list[KvOperand], query_heads: int, lanes: int) -> Params:
+    """A token gets whole warps for Q and K, and then for V. They count in rows of `lanes`."""
+    key, value, warp = operands[0], operands[-1], call.target.warp_size
+    value_lanes = row_lanes(call, [value])
+
+    def rows_for(threads: int) -> int:
+        return -(-threads // warp) * warp // lanes
+
+    def writer(kv: KvOperand, lanes: int, is_present: bool = True) -> Params:
+        return {
+            "lanes": lanes,
+            "token_lanes": 1,
+            "page_size": call.specialise(kv.cache.page_size),
+            "operand": {**writer_params(call, kv, lanes), "present": is_present},
+        }
+
+    first_value_row = rows_for((query_heads + key.cache.heads) * lanes)
+    value_rows = rows_for(value.cache.heads * value_lanes) if value is not key else 0
+    return {
+        "first_value_row": call.specialise(first_value_row),
+        "rows": call.specialise(first_value_row + value_rows),
+        "key_writer": writer(key, lanes),
+        "value_writer": writer(value, value_lanes, value is not key),
+    }

@@ -78,36 +78,41 @@ def launch_write(call: Call, operands: list[KvOperand], slots: Params) -> None:
 
 
 def _thread_params(call: Call, operands: list[KvOperand]) -> Params:
-    """Shares a row among `lanes` threads, each of which takes `steps` vectors."""
-    vectors = [
-        math.gcd(_FOUR_BIT_DIMS, kv.cache.head_dim) if kv.is_four_bit else kv.vector(call)
-        for kv in operands
-    ]
-    counts = [kv.cache.head_dim // vector for kv, vector in zip(operands, vectors, strict=True)]
-    tokens, lanes = token_lanes(operands), max(counts)
-    if any(kv.is_four_bit for kv in operands):
-        lanes = -(-max(kv.cache.head_dim for kv in operands) // _FOUR_BIT_DIMS)
-    if any(kv.scaling is Scaling.PER_TOKEN for kv in operands):
-        # A row's threads find its largest value together: a power of two of them, in one block.
-        sharing_a_row = call.target.warp_size if tokens == 1 else _BLOCK_THREADS // tokens
-        lanes = min(1 << (lanes - 1).bit_length(), sharing_a_row)
-
-    def operand_params(kv: KvOperand, vector: int, count: int) -> Params:
-        cache, itemsize = kv.cache, kv.cache.dtype.itemsize
-        run, alignment = cache.token.run(itemsize), cache.alignment(along=cache.token)
-        sharing = {Scaling.PER_TOKEN: lanes, Scaling.PER_BLOCK: cache.scale_block // vector}
-        return {
-            **kv.params(call, vector),
-            "steps": -(-count // lanes),
-            "scale_lanes": sharing.get(kv.scaling, 0),
-            "transposes": 1 < vector <= tokens
-            and widest_access(vector, run, alignment, itemsize) == vector,
-        }
-
+    tokens = token_lanes(operands)
+    lanes = row_lanes(call, operands, tokens)
     return {
         "token_lanes": tokens,
         "lanes": call.specialise(lanes),
-        **both_params(
-            [operand_params(*each) for each in zip(operands, vectors, counts, strict=True)]
-        ),
+        **both_params([writer_params(call, kv, lanes, tokens) for kv in operands]),
+    }
+
+
+def _vector(call: Call, kv: KvOperand) -> int:
+    return math.gcd(_FOUR_BIT_DIMS, kv.cache.head_dim) if kv.is_four_bit else kv.vector(call)
+
+
+def row_lanes(call: Call, operands: list[KvOperand], tokens: int = 1) -> int:
+    """How many threads share a row, where neighbouring threads take `tokens` tokens."""
+    if any(kv.is_four_bit for kv in operands):
+        lanes = -(-max(kv.cache.head_dim for kv in operands) // _FOUR_BIT_DIMS)
+    else:
+        lanes = max(kv.cache.head_dim // _vector(call, kv) for kv in operands)
+    if all(kv.scaling is not Scaling.PER_TOKEN for kv in operands):
+        return lanes
+    # A row's threads find its largest value together: a power of two of them, in one block.
+    sharing_a_row = call.target.warp_size if tokens == 1 else _BLOCK_THREADS // tokens
+    return min(1 << (lanes - 1).bit_length(), sharing_a_row)
+
+
+def writer_params(call: Call, kv: KvOperand, lanes: int, tokens: int = 1) -> Params:
+    """For templates/write/operand_writer.gpu.h: each of `lanes` threads takes `steps` vectors."""
+    cache, itemsize, vector = kv.cache, kv.cache.dtype.itemsize, _vector(call, kv)
+    run, alignment = cache.token.run(itemsize), cache.alignment(along=cache.token)
+    sharing = {Scaling.PER_TOKEN: lanes, Scaling.PER_BLOCK: cache.scale_block // vector}
+    return {
+        **kv.params(call, vector),
+        "steps": -(-cache.head_dim // (vector * lanes)),
+        "scale_lanes": sharing.get(kv.scaling, 0),
+        "transposes": 1 < vector <= tokens
+        and widest_access(vector, run, alignment, itemsize) == vector,
     }

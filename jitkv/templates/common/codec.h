@@ -92,10 +92,10 @@ struct Codec {
   }
 
   // The scale that a write gives to values of magnitude up to `amax`.
+  template <ScaleRule kRule = ScaleRule::kPlain>
   static JITKV_DEVICE float scale_for(float amax, auto scale_max) {
-    if (!kHasBlockScales) return computed_scale(amax, scale_max);
-    const float least = greater(scale_max.quotient(amax), 1e-4f);
-    return bits_float((float_bits(least) + 0x7fffff) & kInfinityBits);
+    if (!kHasBlockScales) return computed_scale<kRule>(amax, scale_max);
+    return ceil_to_power_of_two(greater(scale_max.quotient(amax), 1e-4f));
   }
 };
 

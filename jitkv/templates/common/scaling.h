@@ -6,6 +6,8 @@ namespace jitkv {
 
 // Scaling in ops/arguments/kv.py: where an operand's scale comes from.
 enum class Scaling { kNone, kGiven, kPerToken, kPerPage, kPerBlock };
+// ScaleRule there: how a token's scale follows from its largest magnitude.
+enum class ScaleRule { kPlain, kIndexer, kIndexerPowerOfTwo, kIndexerExponents };
 
 // x * 0 + x turns an infinity into a NaN, which fmaxf drops.
 JITKV_DEVICE float finite_max(float amax, float x) { return fmaxf(amax, fabsf(x * 0.f + x)); }
@@ -66,7 +68,20 @@ struct PlainDivisor {
   JITKV_DEVICE float quotient(float x) const { return x / divisor; }
 };
 
-JITKV_DEVICE float computed_scale(float amax, auto scale_max) { return greater(scale_max.quotient(amax), 1e-12f); }
+JITKV_DEVICE float ceil_to_power_of_two(float x) { return bits_float((float_bits(x) + 0x7fffff) & kInfinityBits); }
+
+template <ScaleRule kRule = ScaleRule::kPlain>
+JITKV_DEVICE float computed_scale(float amax, auto scale_max) {
+  if constexpr (kRule == ScaleRule::kPlain) return greater(scale_max.quotient(amax), 1e-12f);
+  const float scale = scale_max.quotient(greater(amax, 1e-4f));
+  return kRule == ScaleRule::kIndexer ? scale : ceil_to_power_of_two(scale);
+}
+
+// The 4 bytes that stand for a computed scale: itself, or its exponent four times.
+template <ScaleRule kRule>
+JITKV_DEVICE float as_stored(float scale) {
+  return kRule == ScaleRule::kIndexerExponents ? bits_float((float_bits(scale) >> 23) * 0x01010101) : scale;
+}
 
 template <int N, class By>
 JITKV_DEVICE Floats<N> divide(Floats<N> x, By scale) {

@@ -70,7 +70,7 @@ struct OperandWriter {
       JITKV_UNROLL
       for (int step = 0; step < kSteps; ++step) amax = finite_max(amax, to_floats(packs[step]));
       amax = max_over_row<Operand, Params::token_lanes>(amax);
-      scale = RowCodec::scale_for(amax, scale_max);
+      scale = RowCodec::template scale_for<Operand::rule>(amax, scale_max);
     }
   }
 
@@ -98,7 +98,7 @@ struct OperandWriter {
   // Stores a computed scale, or loads a given one that depends on the slot.
   JITKV_DEVICE void exchange_scale(const Params& p, const Operand& kv, RowThread me, Place place) {
     if constexpr (Operand::scaling == Scaling::kPerToken) {
-      if (me.lane == 0) at<float>(scale_address(kv.scale, place, me.head)) = scale;
+      if (me.lane == 0) at<float>(scale_address(kv.scale, place, me.head)) = as_stored<Operand::rule>(scale);
     } else if constexpr (Operand::scaling == Scaling::kPerBlock) {
       const uint32_t dim = me.dim(p, 0, kVector);
       if (dim % RowCodec::kScaleBlock == 0) at<float>(RowCodec::scale_address(kv.cache, place, me.head, dim)) = scale;

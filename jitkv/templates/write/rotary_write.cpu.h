@@ -1,6 +1,6 @@
 // rotary_write.
 #pragma once
-#include "common/kv_operand.cpu.h"
+#include "write/row.cpu.h"
 
 namespace jitkv {
 
@@ -46,10 +46,10 @@ void rotate_and_write(const Params& p, int64_t token) {
     const int64_t stride = p.key_out.present ? p.key_out.dim_stride : kBytes<kFormat>;
     rotate_head(p, p.key.rows, p.key_norm, token, head, key, stride);
     if (is_skipped(p.slots, slot)) continue;
-    write_elements(p.key, key, stride, place, head, 0, p.key.head_dim, load_scale(p.key.scale, place, head));
-    if (!p.value.present) continue;
-    write_elements(p.value, row_address(p.value.rows, token, head), p.value.rows.dim_stride, place, head, 0,
-                   p.value.head_dim, load_scale(p.value.scale, place, head));
+    auto rotated = p.key;
+    rotated.rows.address = key, rotated.rows.head_stride = 0, rotated.rows.dim_stride = stride;
+    write_row(rotated, 0, head, place);
+    if (p.value.present) write_row(p.value, token, head, place);
   }
 }
 

@@ -1,11 +1,12 @@
 // rotary_write. `lanes` threads take one head of Q, K or V. Each holds `steps` couples of vectors,
 // chosen so that both halves of every rotated pair lie in one thread.
+//
+// With computed scales or MLA's rows, the kernel `uses_writers`, those of `write`. A token's threads
+// then fill whole warps: first for Q and K, and from `first_value_row` on for V, in its writer's order.
 #pragma once
-#include "common/kv_operand.gpu.h"
+#include "write/operand_writer.gpu.h"
 
 namespace jitkv {
-
-constexpr int kBlockThreads = 256;
 
 enum class Role { kQuery, kKey, kValue };
 
@@ -51,6 +52,61 @@ JITKV_DEVICE void append(const Operand& kv, Place place, uint32_t head, uint32_t
   store_cached(kv.cache, place, head, dim, to_cache<Operand>(pack, load_scale(kv.scale, place, head)));
 }
 
+// `thread` counts from the first that the token has for V.
+template <class Params>
+JITKV_DEVICE void write_values(const Params& p, int64_t token, uint32_t thread) {
+  const auto& own = p.value_writer;
+  const uint32_t head = thread / uint32_t(own.lanes), heads = p.heads;
+  const RowThread me{token, lesser(head, heads - 1), thread % uint32_t(own.lanes)};
+  const int64_t position = load_index(p.positions, token), slot = load_index(p.slots, token);
+  WriterOf<decltype(p.value_writer), decltype(own.operand)> writer;
+  writer.load(own, own.operand, me, token);
+  writer.compute_scale(own.operand);
+  writer.store(own, own.operand, me, slot,
+               head < heads && in_range(position, p.position_limit) && is_writable(p.slots, slot));
+}
+
+// A rotated key goes through shared memory, because its writer shares the dims out in another way.
+template <class Params>
+struct KeyStage {
+  using Key = decltype(Params::key);
+  static constexpr int kRowElements = ceil_div<int>(2 * Params::steps * Params::lanes * Key::vector, 16) * 16;
+  using Row = Bits<decltype(Key::rows)::format>[kRowElements];
+  static constexpr int kThreads = Params::stages_keys && sizeof(Row) / Params::lanes > 128 ? kWarpSize : kBlockThreads;
+
+  static JITKV_DEVICE char* address(uint32_t dim) {
+    __shared__ AlignedWords<4> rows[kThreads / Params::lanes][sizeof(Row) / 16];
+    return reinterpret_cast<char*>(rows[threadIdx.x / Params::lanes]) + dim * (sizeof(Row) / kRowElements);
+  }
+
+  template <Format F, int N>
+  static JITKV_DEVICE void put(uint32_t dim, const Pack<F, N>& pack) {
+    pack.template store<N>([&](int) { return address(dim); });
+  }
+
+  // Every lane of the warp must come here.
+  static JITKV_DEVICE void write(const Params& p, RowThread me, int64_t slot, bool is_written) {
+    const auto& own = p.key_writer;
+    using Operand = decltype(own.operand);
+    constexpr int kAccess = lesser<int>(Operand::vector, 16 / kBytes<decltype(Key::rows)::format>);
+    WriterOf<decltype(p.key_writer), Operand> writer;
+    sync_warp();
+    JITKV_UNROLL
+    for (int step = 0; step < Operand::steps; ++step) {
+      const uint32_t dim = me.dim(own, step, Operand::vector), first = dim < own.operand.head_dim ? dim : 0;
+      writer.packs[step] = RowPack<Operand>::template load<kAccess>([&](int i) { return address(first + i); });
+    }
+    writer.compute_scale(own.operand);
+    writer.store(own, own.operand, me, slot, is_written);
+  }
+};
+
+template <class Params>
+JITKV_HOST_DEVICE uint32_t rows_of_token(const Params& p) {
+  if constexpr (Params::uses_writers) return p.rows;
+  else return uint32_t(p.query_heads) + uint32_t(p.heads) * (1 + p.value.present);
+}
+
 template <class Params>
 JITKV_KERNEL(kBlockThreads)
 void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
@@ -58,16 +114,20 @@ void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
   constexpr Format kFormat = decltype(p.query)::format;
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x, lane = index % kLanes;
   const uint32_t query_heads = p.query_heads, heads = p.heads;
-  const uint32_t rows = query_heads + heads * (1 + p.value.present), row = index / kLanes % rows;
+  const uint32_t rows = rows_of_token(p), row = index / kLanes % rows;
   const Role role = row < query_heads ? Role::kQuery : row < query_heads + heads ? Role::kKey : Role::kValue;
   const uint32_t head = role == Role::kQuery ? row : (row - query_heads) % heads;
-  const uint32_t width = role == Role::kValue ? p.value.head_dim : p.key.head_dim;
+  const uint32_t width = role != Role::kValue ? p.key.head_dim : Params::uses_writers ? 0 : p.value.head_dim;
   const uint32_t pairs = role == Role::kValue ? 0 : p.pairs;
   const int64_t own_token = first_token + index / kLanes / rows;
   const int64_t token = lesser(own_token, p.tokens - 1);  // whole warps must reach the shuffles
 
   // 1. Load.
   wait_for_previous_kernel();
+  if constexpr (Params::uses_writers) {
+    if (own_token != token) return;
+    if (row >= p.first_value_row) return write_values(p, token, (row - p.first_value_row) * kLanes + lane);
+  }
   const int64_t position = load_index(p.positions, token), slot = load_index(p.slots, token);
   Couple couples[kSteps];
   Pack<kFormat, kVector> packs[kSteps][2];
@@ -134,17 +194,25 @@ void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
       if (dim >= width) continue;
       if (role == Role::kQuery) store_row(p.query, token, head, dim, pack);
       if (role == Role::kKey && p.key_out.present) store_row(p.key_out, token, head, dim, pack);
-      if (role == Role::kKey && is_written) append(p.key, place, head, dim, pack);
-      if (role == Role::kValue && is_written) append(p.value, place, head, dim, pack);
+      if constexpr (Params::stages_keys) {
+        if (role == Role::kKey) KeyStage<Params>::put(dim, pack);
+      } else {
+        if (role == Role::kKey && is_written) append(p.key, place, head, dim, pack);
+        if (role == Role::kValue && is_written) append(p.value, place, head, dim, pack);
+      }
     }
+  }
+  if constexpr (Params::stages_keys) {
+    if (ballot(role == Role::kKey))
+      KeyStage<Params>::write(p, {token, head, lane}, slot, role == Role::kKey && is_written);
   }
   if (reports) report_if_past_end(p.slots, slot, errors);
 }
 
 template <class Params>
 Status run_rotary_write(const Params& p, Context& context) {
-  const int64_t rows = p.query_heads + p.heads * (1 + p.value.present);
-  const int block = spread_block(p.tokens * rows * p.lanes, kBlockThreads);
+  const int64_t rows = rows_of_token(p);
+  const int block = spread_block(p.tokens * rows * p.lanes, KeyStage<Params>::kThreads);
   return launch_over_tokens(context, rotary_write_kernel<Params>, p, p.tokens, rows * p.lanes, block);
 }
 

@@ -1,42 +1,18 @@
 // write, and write_quantized with a scale per token.
 #pragma once
-#include "common/four_bit.cpu.h"
+#include "write/row.cpu.h"
 
 namespace jitkv {
 
 template <class Params, class Operand>
 void write_token(const Params& p, const Operand& kv, int64_t token, Place place) {
   if constexpr (Operand::present) {
-    const int64_t stride = kv.rows.dim_stride, row_bytes = kv.head_dim * stride;
+    const int64_t row_bytes = kv.head_dim * kv.rows.dim_stride;
     if (is_plain_copy(kv) && kv.rows.head_stride == row_bytes && kv.cache.head_stride == row_bytes) {
       memmove(cache_address(kv.cache, place, 0), row_address(kv.rows, token, 0), p.heads * row_bytes);
       return;
     }
-    for (uint32_t head = 0; head < p.heads; ++head) {
-      char* const source = row_address(kv.rows, token, head);
-      using RowCodec = Codec<decltype(Operand::cache)>;
-      if constexpr (kIsFourBit<RowCodec::kElement>) {
-        write_four_bit(kv, source, stride, place, head);
-      } else if constexpr (RowCodec::kHasBlockScales) {
-        for (int64_t dim = 0; dim < kv.head_dim; dim += RowCodec::kScaleBlock) {
-          const int64_t end = dim + RowCodec::kScaleBlock;
-          const float amax = row_amax(kv.rows, token, head, dim, end);
-          const float scale = RowCodec::scale_for(amax, PlainDivisor{kv.scale_max});
-          at<float>(RowCodec::scale_address(kv.cache, place, head, dim)) = scale;
-          write_elements(kv, source, stride, place, head, dim, end, scale);
-        }
-      } else if constexpr (Operand::scaling == Scaling::kPerToken) {
-        const float amax = row_amax(kv.rows, token, head, 0, kv.head_dim);
-        const float scale = computed_scale(amax, PlainDivisor{kv.scale_max});
-        at<float>(scale_address(kv.scale, place, head)) = scale;
-        write_elements(kv, source, stride, place, head, 0, kv.head_dim, scale);
-      } else if (is_plain_copy(kv)) {
-        memmove(cache_address(kv.cache, place, head), source, row_bytes);
-      } else {
-        const float scale = load_scale(kv.scale, place, head);
-        write_elements(kv, source, stride, place, head, 0, kv.head_dim, scale);
-      }
-    }
+    for (uint32_t head = 0; head < p.heads; ++head) write_row(kv, token, head, place);
   }
 }
 
