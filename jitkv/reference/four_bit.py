@@ -70,9 +70,7 @@ def pack_nvfp4(x: Tensor, factor: Tensor | None = None) -> tuple[Tensor, Tensor]
     blocks = x.float().unflatten(-1, (x.shape[-1] // _NVFP4_BLOCK, _NVFP4_BLOCK))
     factor = blocks.new_ones(()) if factor is None else factor.reshape(())
     amax = blocks.abs().nan_to_num(0.0, torch.inf).amax(-1, keepdim=True)
-    scales = quantize(
-        (amax / (6 * factor)).where((amax > 0) & (factor > 0), 0), torch.float8_e4m3fn
-    )
+    scales = quantize((amax / (6 * factor)).where(factor > 0, torch.nan), torch.float8_e4m3fn)
     scaled = blocks * (scales.float() * factor).reciprocal().where(scales.float() > 0, 0)
     scaled = scaled.nan_to_num(0.0)
     codes = 8 * scaled.signbit()

@@ -165,6 +165,15 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_row(addressing_backend, 
     assert keys[~is_bad].equal(clean_keys[~is_bad]) and values[~is_bad].equal(clean_values[~is_bad])
 
 
+@pytest.mark.parametrize("factor", [0.0, -1.0, torch.nan])
+def test_a_bad_factor_leaves_nan_and_not_zeros(addressing_backend, factor):
+    cache = cache_of("int4,nvfp4", layout="BL2HND") | {"value_factor": torch.tensor(factor)}
+    rows, slots = [randn(1, HEADS, 128) for _ in "kv"], torch.tensor([0])
+    got, expected = run_both(addressing_backend, "write_quantized", *rows, slots=slots, **cache)
+    assert_same_storages(got, expected)
+    assert got[1]["value_scale"][1, 0, 0].float().isnan().all()
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("width", [64, 96, 128])
 def test_what_int4_gives_back(dtype, width):

@@ -59,7 +59,8 @@ class Int4Encoder {
 class Nvfp4Encoder {
  public:
   JITKV_DEVICE Nvfp4Encoder(float amax, float factor) {
-    const float wanted = amax > 0 && factor > 0 ? amax / (6 * factor) : 0;
+    // No check on the host can see a bad factor, so it must not read back as zeros.
+    const float wanted = factor > 0 ? amax / (6 * factor) : bits_float(kNanBits);
     scale_ = to_pack<Format::kE4m3fn>(Floats<2>{{wanted, 0}});
     const float scale = to_floats(scale_)[0];
     inverse_ = scale > 0 ? 1.f / (scale * factor) : 0;
