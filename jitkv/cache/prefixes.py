@@ -60,7 +60,7 @@ class Prefixes:
         sequences = self._sequences
         sequences.refuse_known("match", name)
         check_salt("match", salt)
-        tokens = _token_array("match", token_ids, sequences.limits.max_length + 1)
+        tokens = token_array("match", token_ids, sequences.limits.max_length + 1)
         if not len(tokens):
             raise ValueError("match: token_ids must have at least one token, got none")
         most = sequences.limits.max_length
@@ -136,7 +136,7 @@ class Prefixes:
         sequences = self._sequences
         row, length = sequences.row("publish", name), sequences.length("publish", name)
         sequences.refuse_drafts("publish", [name])
-        tokens = _token_array("publish", token_ids, length)
+        tokens = token_array("publish", token_ids, length)
         require_written("publish", name, len(tokens), written)
         prefix = self._of.get(name, _Prefix())
         saves_state = self._checkpoints is not None and len(tokens) == length > 0
@@ -252,7 +252,7 @@ def require_written(call: str, name: Hashable, tokens: int, written: int) -> Non
         )
 
 
-def _token_array(call: str, token_ids: TokenIds, most: int) -> np.ndarray:
+def token_array(call: str, token_ids: TokenIds, most: int) -> np.ndarray:
     """The first `most` ids as int64. Unsigned ones keep their 64 bits."""
     with contextlib.suppress(TypeError, IndexError, struct.error):
         first = token_ids if len(token_ids) <= most else token_ids[:most]

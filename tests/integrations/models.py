@@ -1,50 +1,89 @@
-"""Small models with seeded random weights."""
+"""Small models with seeded random weights, and comparing their generations."""
+
+import dataclasses
 
 import torch
 import transformers
 
-VOCABULARY = 128
-_SMALL = {
+from jitkv.integrations.transformers import paged_cache
+
+VOCABULARY, WINDOW = 128, 12
+# A config gets those of these fields that its class has.
+_SIZES = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2,
-    "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None, "tie_word_embeddings": False,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2,
+    "max_position_embeddings": 256, "tie_word_embeddings": False, "is_decoder": True,
+    "sliding_window": WINDOW, "attention_chunk_size": WINDOW, "use_cache": True,
+    "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None,
+    # Other spellings.
+    "n_inner": 96, "ffn_dim": 96, "dff": 96, "ffn_hidden_size": 96, "intermediate_size_mlp": 96,
+    "decoder_ffn_dim": 96, "decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.2,
+    "word_embed_proj_dim": 64, "rotary_dim": 8,
+    # Experts.
+    "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "moe_num_experts": 4,
+    "num_experts_per_tok": 2, "moe_k": 2, "moe_topk": 2, "n_group": 1, "topk_group": 1,
+    "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, "first_k_dense_replace": 1,
+    "shared_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16,
+    # Latents.
+    "kv_lora_rank": 32, "q_lora_rank": 24, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24,
+    "v_head_dim": 16,
+    # Recurrent layers.
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12, "mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8,
+    "mamba_chunk_size": 8, "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8,
+    "n_groups": 2, "chunk_size": 8,
+    # Embeddings for each layer.
+    "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
 }  # fmt: skip
-_WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_WINDOWED = {"layer_types": ["sliding_attention", "full_attention"]}
+_RECURRENT = {"layer_types": ["linear_attention", "full_attention"]}
+_SHARED = {
+    "num_hidden_layers": 4, "layer_types": _WINDOWED["layer_types"] * 2, "num_kv_shared_layers": 2
+}  # fmt: skip
 _SETTINGS = {
-    "llama": {},
-    "mistral": {"sliding_window": 12},
-    "qwen2": {},
     "qwen3": {**_WINDOWED, "use_sliding_window": True},
     "gemma2": {**_WINDOWED, "attn_logit_softcapping": 0.5},
     "gemma3_text": _WINDOWED,
-    "deepseek_v3": {
-        "num_key_value_heads": 4, "head_dim": 16, "kv_lora_rank": 32, "q_lora_rank": 24,
-        "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 20,
-        "first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2,
-        "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16,
-    },
-}  # fmt: skip
-MODEL_TYPES = [*_SETTINGS, "gemma3"]
+    "gemma3n_text": {**_SHARED, "activation_sparsity_pattern": [0.0] * 4, "laurel_rank": 4},
+    "gemma4_text": {**_SHARED, "global_head_dim": 32},
+    "llama4_text": {"no_rope_layers": [1, 0], "floor_scale": 8},
+    "deepseek_v3": {"v_head_dim": 20},
+    "qwen3_next": _RECURRENT,
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_5_moe_text": _RECURRENT,
+    "granitemoehybrid": _RECURRENT,
+    "bamba": {"attn_layer_indices": [1]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+}
 
 
-def build(config, device="cpu", dtype=torch.float32):
+def tiny_settings(config_class):
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    names = {config_class.attribute_map.get(name, name): size for name, size in _SIZES.items()}
+    settings = {name: size for name, size in names.items() if name in fields}
+    if "kv_lora_rank" in settings:
+        settings["num_key_value_heads"] = 4
+    for name, part in config_class.sub_configs.items():
+        if part is not transformers.AutoConfig:
+            settings[name] = tiny_settings(part)
+    return settings | _SETTINGS.get(config_class.model_type, {})
+
+
+def tiny_config(model_type, **settings):
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    return config_class(**tiny_settings(config_class) | settings)
+
+
+def build(config, device="cpu", dtype=torch.float32, auto=transformers.AutoModelForCausalLM):
     """Eager attention is the dense reference: it alone honours every option."""
     torch.manual_seed(0)
     with torch.device(device):
-        options = {"attn_implementation": "eager", "dtype": dtype}
-        return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+        return auto.from_config(config, attn_implementation="eager", dtype=dtype).eval()
 
 
 def small_model(model_type, device="cpu", **settings):
-    if model_type == "gemma3":
-        vision = {
-            "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1,
-            "num_attention_heads": 1, "image_size": 8, "patch_size": 4,
-        }  # fmt: skip
-        text = _SMALL | _WINDOWED
-        return build(transformers.Gemma3Config(text_config=text, vision_config=vision), device)
-    settings = _SMALL | _SETTINGS[model_type] | settings
-    return build(transformers.AutoConfig.for_model(model_type, **settings), device)
+    return build(tiny_config(model_type, **settings), device)
 
 
 def gemma_3_1b(window, device, shrunk):
@@ -63,3 +102,21 @@ def left_padded(lengths, device="cpu"):
     mask = torch.arange(width) >= width - torch.tensor(lengths)[:, None]
     tokens = torch.randint(1, VOCABULARY, mask.shape) * mask
     return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
+
+
+def generate(model, inputs, **options):
+    torch.manual_seed(1)
+    options = {"max_new_tokens": 8, "disable_compile": True, **options}
+    return model.generate(**inputs, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def assert_same(result, expected, atol=2e-4):
+    torch.testing.assert_close(result.logits, expected.logits, atol=atol, rtol=0)
+    assert torch.equal(result.sequences, expected.sequences)
+
+
+def check_generate(model, inputs, **options):
+    expected = generate(model, inputs, **options)
+    with paged_cache(model, max_tokens=512, page_size=4) as cache:
+        assert_same(generate(model, inputs, past_key_values=cache, **options), expected)
+    return cache

@@ -1,125 +1,272 @@
-"""Maps transformers' padded rectangle of tokens onto the cache's ragged steps."""
+"""Maps transformers' padded rectangle of tokens onto the cache's sequences."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jitkv.cache import PagedKVCache, Step
+from jitkv.cache import PagedKVCache, RecurrentLayer, Step
+from jitkv.cache.layers import LifeCycle, PagedLayer
+
+from .forward_pass import ForwardPass
+from .history import Columns, History, Inputs
+from .masks import check_gaps
+from .models import Description, LengthRules
+
+NEW_BATCH = "reset() starts a new batch"
+
+
+class WatchedCache(PagedKVCache):
+    """Notes every call that changes the tokens of the sequences `watched`."""
+
+    watched = range(0)
+    has_changed = False
+
+    def _note(self, names: Iterable[Hashable]) -> None:
+        self.has_changed = self.has_changed or any(name in self.watched for name in names)
+
+    def begin_step(self, tokens: Mapping[Any, int], *args: Any, **kwargs: Any) -> Step:
+        step = super().begin_step(tokens, *args, **kwargs)
+        self._note(tokens)
+        return step
+
+    def _share(self, call: str, sources: Mapping[Any, Hashable]) -> None:
+        super()._share(call, sources)
+        self._note(sources)
+
+    def _truncate(self, lengths: Mapping[Any, int]) -> None:
+        super()._truncate(lengths)
+        self._note(lengths)
+
+    def free(self, name: Hashable) -> None:
+        super().free(name)
+        self._note([name])
+
+    def forget_prefixes(self) -> None:
+        super().forget_prefixes()
+        self._note(self.watched)
 
 
 class Batch:
     """Row `i` of the batch is sequence `i` of the cache. Padding is never stored.
 
-    A forward pass is pending from `begin` until its last layer is written. One that fails on the
-    way is rolled back by whatever comes next.
+    A pass that fails on the way stays open, and is rolled back by whatever comes next.
     """
 
-    def __init__(self, cache: PagedKVCache) -> None:
-        self.cache = cache
-        self.size = 0
-        self.step: Step | None = None
-        self.pending = False
-        self.kept_rows: Tensor | None = None  # of the flattened rectangle; None if all
-        self._columns = 0  # those of a pending pass included
-        self._real = np.zeros((0, 0), bool)  # the last pass's columns
-        self._padding = np.zeros((0, 0), bool)  # all columns up to the last that has any
+    def __init__(self, paged: WatchedCache, layers: Description, rules: LengthRules) -> None:
+        self.paged, self.forward_pass, self._rules = paged, ForwardPass(paged, layers), rules
+        self._is_recurrent = any(isinstance(layer, RecurrentLayer) for layer in layers)
+        cycles = {LifeCycle.of(layer) for layer in paged.layers if isinstance(layer, PagedLayer)}
+        self._windows = [cycle for cycle in cycles if cycle.drops_tokens]
+        self._start(0)
+
+    def _start(self, size: int) -> None:
+        self.size, self.history = size, History(size, self._rules, self._is_recurrent)
+        self.paged.watched, self.paged.has_changed = range(size), False
+        self._columns = 0  # those of an open pass included, as in the lengths
+        self._lengths = np.zeros(size, np.int64)
+        self._has_gaps = False  # padding after some row's first token
 
     @property
     def columns(self) -> int:
-        return self._columns - (self._real.shape[1] if self.pending else 0)
+        return self._columns - (self.forward_pass.columns if self.forward_pass.is_open else 0)
 
-    @property
-    def decoding(self) -> bool:
-        return self.pending and self._real.shape[1] == 1 and self.kept_rows is None
+    # A pass
 
-    def begin(self, size: int, new_columns: int, mask: Tensor | None) -> None:
-        """Start a forward pass. Models ask once for each kind of mask, so a repeat is harmless."""
-        expected = (self.size if self.columns else size, self.columns + new_columns)
-        found = (size, expected[1]) if mask is None else tuple(mask.shape)
-        if found != expected:
-            raise ValueError(
-                f"paged_cache: with {self.columns} columns cached, the batch and its attention "
-                f"mask must be {list(expected)}, got {list(found)}; reset() starts a new batch"
-            )
-        if not new_columns:
-            raise ValueError("paged_cache: the input must have at least one token, got none")
-        real = np.ones((size, new_columns), bool)
-        if mask is not None:
-            whole = mask.cpu().numpy().astype(bool)
-            self._check_cached(whole[:, : self.columns])
-            real = whole[:, self.columns :]
-        if self.pending and np.array_equal(real, self._real):
-            return
+    def begin(self, size: int, count: int, mask: Tensor | None, inputs: Inputs) -> None:
+        """Open a pass of `size` by `count` tokens. `mask` is `[size, all columns]`."""
         self.remove_columns(0)
-
-        counts = enumerate(real.sum(1).tolist())
-        # Only padded steps keep their shapes as sequences grow, which a compiled decode step needs.
-        pad_to = size if new_columns == 1 and real.all() else None
-        self.step = self.cache.begin_step({row: count for row, count in counts if count}, pad_to)
-        self.size, self.kept_rows = size, None
-        if not real.all():
-            self.kept_rows = torch.from_numpy(np.flatnonzero(real)).to(self.cache.device)
-            padding = np.zeros(expected, bool)
-            padding[: len(self._padding), : self._padding.shape[1]] = self._padding
-            padding[:, -new_columns:] = ~real
-            self._padding = padding
-        self._columns, self._real, self.pending = expected[1], real, True
-
-    def _check_cached(self, mask: np.ndarray) -> None:
-        """A stored token cannot be hidden, and padding was never stored."""
-        padding = self._padding[:, : mask.shape[1]]
-        width = padding.shape[1]
-        if not mask[:, width:].all() or (width and (mask[:, :width] == padding).any()):
+        real = self.read_mask(size, count, mask)
+        self._check_rows(size)
+        before = self._lengths if self.columns else np.zeros(size, np.int64)
+        counts = real.sum(1)
+        if self._is_recurrent and before[counts == 0].any():
             raise ValueError(
-                f"paged_cache: the attention mask of the {self.columns} cached columns must stay "
-                "as it was, got another; reset() starts a new batch"
+                "paged_cache: with recurrent layers, a row that has tokens must get one in every "
+                "pass, got only padding"
             )
+        has_gaps = self._has_gaps or bool((~real & (before[:, None] + real.cumsum(1) > 0)).any())
+        if has_gaps and self._windows:
+            whole = np.concatenate([self.history.columns.real, real], 1) if self.columns else real
+            check_gaps(whole, self.columns, self._windows)
+
+        is_dense = bool(real.all())
+        tokens = {row: each for row, each in enumerate(counts.tolist()) if each}
+        # Only padded steps keep their shapes as sequences grow, which a compiled decode step needs.
+        step = self.paged.begin_step(tokens, size if count == 1 and is_dense else None)
+        if size != self.size:
+            self._start(size)
+        self._has_gaps = has_gaps
+        self._open(step, real, inputs)
+        if not is_dense:
+            self.forward_pass.kept_tokens = self._indices(real)
+            self.forward_pass.kept_rows = None if counts.all() else self._indices(counts)
+
+    def begin_decoding(self, size: int, mask: Tensor | None, inputs: Inputs) -> None:
+        """`begin` for a token of `generate`'s own, whose mask is known without reading it."""
+        if (
+            self.paged.has_changed
+            or self._has_gaps
+            or self.forward_pass.is_open
+            or size != self.size
+        ):
+            self.begin(size, 1, mask, inputs)
+        else:
+            step = self.paged.begin_step(dict.fromkeys(range(size), 1), size)
+            self._open(step, np.ones((size, 1), bool), inputs)
+
+    def _open(self, step: Step, real: np.ndarray, inputs: Inputs) -> None:
+        self.paged.has_changed = False
+        self._columns += real.shape[1]
+        self._lengths += real.sum(1)
+        self.history.note(real, inputs, self._columns)
+        self.forward_pass.open(step, *real.shape)
+
+    def _indices(self, flags: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.flatnonzero(flags)).to(self.paged.device)
+
+    def read_mask(self, size: int, count: int, mask: Tensor | None) -> np.ndarray:
+        """Which of the new tokens are real. A stored token cannot be hidden, nor padding shown."""
+        columns = self.columns
+        expected = (self.size if columns else size, columns + count)
+        found = (size, expected[1]) if mask is None else tuple(mask.shape)
+        if found != expected or size != expected[0]:
+            raise ValueError(
+                f"paged_cache: with {columns} columns cached, the batch and its attention "
+                f"mask must be {list(expected)}, got {list(found)}; {NEW_BATCH}"
+            )
+        if not count:
+            raise ValueError("paged_cache: the input must have at least one token, got none")
+        if mask is None:
+            real, is_same = np.ones((size, count), bool), (self._lengths == columns).all()
+        else:
+            whole = mask.bool().cpu().numpy().copy()
+            real = whole[:, columns:]
+            is_same = not columns or np.array_equal(whole[:, :columns], self.history.columns.real)
+        if not is_same:
+            raise ValueError(
+                f"paged_cache: the attention mask of the {columns} cached columns must stay "
+                f"as it was, got {'none' if mask is None else 'another'}; {NEW_BATCH}"
+            )
+        return real
+
+    # Changes made through `paged`
+
+    def notice_changes(self) -> None:
+        self.history.is_doubted |= self.paged.has_changed
+        self.paged.has_changed = False
+
+    def _check_rows(self, size: int) -> None:
+        self.notice_changes()
+        for row, expected in enumerate(self._lengths.tolist() if self.columns else [0] * size):
+            length = self.paged.length(row) if row in self.paged else 0
+            if length != expected:
+                raise ValueError(
+                    f"paged_cache: row {row} of the batch has {expected} tokens, but its sequence "
+                    f"in cache.paged has {length}; crop() shortens a batch, and {NEW_BATCH}"
+                )
+
+    # Prefixes
+
+    def retire(self) -> None:
+        """End the batch, and keep what is known of it as prefixes."""
+        self.remove_columns(0)
+        self.notice_changes()
+        if self.columns and not self.history.is_doubted:
+            columns = self.history.columns
+            for row in filter(self.paged._sequences.rows.__contains__, range(self.size)):
+                ids = columns.leading_plain_ids(row)
+                is_whole = columns.plain[row].all()
+                if len(ids) and (is_whole or not self._is_recurrent):
+                    self.paged.publish(row, ids)
+        self.clear()
+
+    def resume(self, mask: Tensor | None, inputs: Inputs, most: int) -> int:
+        """Start an empty batch on up to `most` columns of a prompt. Returns how many it had."""
+        assert inputs.ids is not None
+        size, count = inputs.ids.shape
+        real = self.read_mask(size, count, mask)
+        self._check_rows(size)
+        check_gaps(real, 0, self._windows)
+        self._start(size)
+        prompt = self.history.read_prompt(real, inputs)
+        try:
+            columns = self._match(prompt, most)
+        except BaseException:
+            self.clear()
+            raise
+        self._keep(prompt.until(columns))
+        return columns
+
+    def _match(self, prompt: Columns, columns: int) -> int:
+        """Rows resume at one column, so the first that some row lacks ends the hit of all."""
+        rows = np.flatnonzero(prompt.real.any(1)).tolist()
+        texts = {row: prompt.leading_plain_ids(row) for row in rows}
+        while texts:
+            for row, ids in texts.items():
+                if row in self.paged:
+                    self.paged.free(row)
+                # The last id is never matched, so any will do where there is no other.
+                hit = self.paged.match(row, ids if len(ids) else [0], self.history.salt)
+                columns = min(columns, int(np.flatnonzero(prompt.real[row])[hit]))
+            texts = {}
+            for row in rows:
+                wanted = int(prompt.real[row, :columns].sum())
+                try:
+                    self.paged.truncate(row, wanted)
+                except ValueError:  # a window or a recurrent state cannot go back that far
+                    texts[row] = prompt.leading_plain_ids(row)[: wanted + 1]
+        return columns
+
+    # Rows and columns
+
+    def _keep(self, columns: Columns) -> None:
+        self.size, self._columns = columns.real.shape
+        self.paged.watched, self.paged.has_changed = range(self.size), False
+        self._lengths = columns.real.sum(1)
+        self._has_gaps = bool((columns.real[:, :-1] > columns.real[:, 1:]).any())
+        self.history.keep(columns)
+        self.forward_pass.is_open = False
+
+    def clear(self) -> None:
+        self._keep_rows([])
+        self._start(0)
+        self.forward_pass.is_open = False
 
     def remove_columns(self, count: int) -> None:
-        """Drop the last `count` columns, and those of a pending pass."""
+        """Drop the last `count` columns, and those of an open pass."""
         columns = max(0, self.columns - count)
         if columns == self._columns:
             return
         if columns == 0:
+            self.clear()
+            return
+        self.notice_changes()
+        kept = self.history.columns.until(columns)
+        if self._is_recurrent and self.forward_pass.is_open:
+            # Some states have moved on. Without the rows, a pass that would go on is refused.
             self._keep_rows([])
-            self._padding = np.zeros((0, 0), bool)
-        else:
-            padding = self._padding[:, :columns]
-            padded = padding.sum(1).tolist() or [0] * self.size
-            rows = [row for row in range(self.size) if row in self.cache]
-            self.cache._truncate({row: columns - padded[row] for row in rows})
-            self._padding = padding
-        self._columns, self.pending = columns, False
+            self.history.is_doubted = True
+        lengths = enumerate(kept.real.sum(1).tolist())
+        self.paged._truncate({row: length for row, length in lengths if row in self.paged})
+        self._keep(kept)
 
     def select(self, sources: list[int]) -> None:
         """Make row `i` what row `sources[i]` was."""
         self.remove_columns(0)
-        if not self.columns:
-            return
-        sources = np.arange(self.size)[sources].tolist()
-        self._keep_rows(sources)
-        if len(self._padding):
-            self._padding = self._padding[sources]
+        if self.columns:
+            self.notice_changes()
+            sources = np.arange(self.size)[sources].tolist()
+            self._keep_rows(sources)
+            self._keep(Columns(*(part[sources] for part in self.history.columns)))
 
     def _keep_rows(self, sources: list[int]) -> None:
-        # A row that has had nothing but padding is not in the cache.
-        moves = {row: source for row, source in enumerate(sources) if source in self.cache}
+        # A row that has had nothing but padding may not be in the cache.
+        moves = {row: source for row, source in enumerate(sources) if source in self.paged}
         if moves:
-            self.cache.reorder(moves)
+            self.paged.reorder(moves)
         for row in range(self.size):
-            if row not in moves and row in self.cache:
-                self.cache.free(row)
-        self.size = len(sources)
-
-    def to_rows(self, states: Tensor) -> Tensor:
-        """`[batch, heads, columns, size]` as dense `[tokens, heads, size]`."""
-        rows = states.transpose(1, 2).flatten(0, 1)
-        return (rows if self.kept_rows is None else rows[self.kept_rows]).contiguous()
-
-    def to_rectangle(self, rows: Tensor, size: int, columns: int) -> Tensor:
-        """`[tokens, heads, size]` as `[batch, columns, heads, size]`, with zeros for padding."""
-        if self.kept_rows is not None:
-            rows = rows.new_zeros(size * columns, *rows.shape[1:]).index_copy_(
-                0, self.kept_rows, rows
-            )
-        return rows.unflatten(0, (size, columns))
+            if row not in moves and row in self.paged:
+                self.paged.free(row)

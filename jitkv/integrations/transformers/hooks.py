@@ -1,189 +1,182 @@
-"""Puts jitkv's mask and attention functions into a model, and takes them out again."""
+"""Checks a model, puts jitkv's mask and attention functions into it, and takes them out again."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from jitkv.cache import PagedKVCache
+from jitkv.cache import LatentLayer, RecurrentLayer
 
-from .model_cache import ModelCache, PagedLayer, QueryOffset
-from .models import cache_keyword, check_model, latent_modules, layers_of
+from .attention import NO_CACHE, attend, keep_latents, up_projections
+from .history import Inputs
+from .masks import MaskFunction, mask_shape, read_mask
+from .model_cache import ModelCache, PassCache, find_cache
+from .models import Description, cache_keyword, takes
 
 _NAME = "jitkv"
-_PREPARE_INPUTS = "prepare_inputs_for_generation"
-_NO_CACHE = "paged_cache: inside the block, every call of the model must be given the cache"
+
+
+def _make_mask(
+    q_offset: Any,
+    mask_function: MaskFunction,
+    device: torch.device,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **others: Any,
+) -> Tensor:
+    """The mask function. Its result is explained in masks.py."""
+    is_traced = isinstance(q_offset, PassCache)
+    has_overlay = use_vmap or "allow_is_bidirectional_skip" in others
+    if is_traced and not has_overlay and mask_function.__name__ != "or_mask":
+        # torch.compile cannot look into the function, but a stock mask has only its size to tell.
+        is_chunked = mask_shape(chunk=local_size) in q_offset._pass.mask_shapes
+        shape = mask_shape(chunk=local_size) if is_chunked else mask_shape(local_size)
+    else:
+        cache = q_offset if is_traced else getattr(q_offset, "cache", None)
+        shape = _read_and_begin(cache, mask_function, **others)
+    return torch.empty(shape, device=device)
 
 
 @torch.compiler.disable
-def _begin_forward(
+def _read_and_begin(
+    cache: PassCache | None,
+    mask_function: MaskFunction,
     batch_size: int,
     q_length: int,
-    q_offset: int,
-    mask_function: Callable[..., Tensor],
     attention_mask: Tensor | None,
-    device: torch.device,
-    config: PreTrainedConfig,
     **_: Any,
+) -> tuple[int, ...]:
+    shape = read_mask(mask_function)
+    if cache is None:
+        raise ValueError(NO_CACHE)
+    if isinstance(cache, ModelCache) and not cache._is_called:
+        # A part of the model was called, or a compiled whole, so the tokens went by unseen.
+        cache._batch.begin(batch_size, q_length, attention_mask, Inputs())
+    return shape
+
+
+AttentionInterface.register(_NAME, attend)
+AttentionMaskInterface.register(_NAME, _make_mask)
+
+
+def _run_recurrent(
+    forward: Callable[..., Tensor], number: int, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The mask function. `generate` calls it outside the compiled graph: the step starts here."""
-    if not isinstance(q_offset, QueryOffset):
-        raise ValueError(_NO_CACHE)
-    cached, layers = len(q_offset.batch.cache.layers), config.get_text_config().num_hidden_layers
-    if cached != layers:  # only its last layer ends a pass
-        raise ValueError(
-            f"paged_cache: the cache must have the model's {layers} layers, got {cached}"
-        )
-    if q_length > 1:
-        rows = torch.arange(batch_size, device=device)[:, None]
-        queries = torch.arange(q_offset, q_offset + q_length - 1, device=device)
-        if mask_function(rows, 0, queries, queries + 1).any():
-            raise ValueError("paged_cache: the mask must be causal, which that of images is not")
-    q_offset.batch.begin(batch_size, q_length, attention_mask)
-    # Models take any 4-D mask as finished, and do not ask again.
-    return torch.empty(0, 0, 0, 0, device=device)
-
-
-def _attend(
-    module: Any,
-    query: Tensor,
-    layer: PagedLayer,
-    _value: Any,
-    _mask: Tensor,
-    scaling: float,
-    dropout: float = 0.0,
-    softcap: float | None = None,
-    output_attentions: bool = False,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    if not isinstance(layer, PagedLayer):
-        raise ValueError(_NO_CACHE)
-    if dropout or output_attentions:
-        raise ValueError("paged_cache: attention takes no dropout and returns no weights")
-    batch = layer.batch
-    assert batch.step is not None
-    rows = batch.to_rows(query.detach())
-    if hasattr(module, "kv_b_proj"):
-        # Fold the keys' up-projection into the query, and apply the values' to the result.
-        split = module.qk_nope_head_dim
-        up = module.kv_b_proj.weight.detach().unflatten(0, (module.num_heads, -1))
-        absorbed = torch.einsum("thd,hdl->thl", rows[..., :split], up[:, :split])
-        rows = torch.cat([absorbed, rows[..., split:]], -1)
-        latents = batch.cache.attend(batch.step, layer.index, rows, scaling)
-        out = torch.einsum("thl,hdl->thd", latents, up[:, split:])
-    else:
-        out = batch.cache.attend(batch.step, layer.index, rows, scaling, softcap)
-    return batch.to_rectangle(out, query.shape[0], query.shape[2]), None
-
-
-def _keep_latents(latent: PagedLayer, rotary: PagedLayer) -> tuple[PagedLayer, PagedLayer]:
-    return latent, rotary
-
-
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, _begin_forward)
-
-
-def _compile_only_decoding(model: PreTrainedModel) -> Callable[..., Callable[..., Any]]:
-    """`generate` would also compile the chunks of a prefill, once for each of their shapes."""
-    get_compiled_call, keyword = model.get_compiled_call, cache_keyword(model)
-
-    def replacement(compile_config: Any) -> Callable[..., Any]:
-        compiled = get_compiled_call(compile_config)
-
-        def call(**inputs: Any) -> Any:
-            cache = inputs.get(keyword)
-            decoding = isinstance(cache, ModelCache) and cache._batch.decoding
-            return (compiled if decoding else model)(**inputs)
-
-        return call
-
-    return replacement
-
-
-def _refuse_repeats(input_ids: Tensor, inputs: dict[str, Any], columns: int) -> None:
-    """`generate` has ways to feed cached tokens again, and they would pass for new ones."""
-    if inputs.get("use_cache") is False:
-        raise ValueError(
-            "paged_cache: generate needs use_cache=True, got False (which may be the model's own "
-            "default)"
-        )
-    if not columns or not inputs.get("is_first_iteration"):
-        return
-    # What is left of the prompt without the cached columns. A chunk shows it in its positions.
-    left, positions = inputs.get("next_sequence_length"), inputs.get("position_ids")
-    if (left is not None and left < 1) or (positions is not None and not positions.numel()):
-        raise ValueError(
-            f"paged_cache: the prompt must be longer than the {columns} columns cached; "
-            "reset() starts a new batch"
-        )
-    uncut = left is None and positions is not None and positions.shape == input_ids.shape
-    if uncut and inputs.get("attention_mask") is None and not inputs["position_ids"][:, 0].any():
-        raise ValueError(
-            f"paged_cache: assisted decoding would feed the {columns} cached columns again; "
-            "reset() starts a new batch"
-        )
-
-
-def _checked_inputs(model: PreTrainedModel) -> Callable[..., Any]:
-    prepare_inputs, keyword = getattr(model, _PREPARE_INPUTS), cache_keyword(model)
-
-    @functools.wraps(prepare_inputs)  # `generate` reads its signature
-    def replacement(input_ids: Tensor, *args: Any, **inputs: Any) -> Any:
-        if isinstance(cache := inputs.get(keyword), ModelCache):
-            _refuse_repeats(input_ids, inputs, cache.get_seq_length())
-        return prepare_inputs(input_ids, *args, **inputs)
-
-    return replacement
+    cache = find_cache([*args, *kwargs.values()])
+    if cache is None:
+        raise ValueError(NO_CACHE)
+    hidden = args[0] if args else kwargs.pop("hidden_states")
+    layer: Any = cache.layers[number]
+    return layer.run(lambda part: forward(part, *args[1:], **kwargs), hidden)
 
 
 @contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
-    setattr(owner, name, value)
+    attributes[name] = value
     try:
         yield
     finally:
-        delattr(owner, name)
+        attributes.pop(name, None)
         attributes.update(before)
 
 
 @contextmanager
-def paged_cache(
-    model: PreTrainedModel,
-    max_tokens: int,
-    dtype: torch.dtype | str | None = None,
-    windows: Sequence[int | None] | None = None,
-    **options: Any,
-) -> Iterator[ModelCache]:
-    """Yield the cache to pass to `model`. Inside the block, the model attends through jitkv.
-
-    `dtype` is the cache's, by default the model's. `windows`, repeated over the layers, replaces
-    the model's own. The other options are `PagedKVCache`'s.
-    """
-    layers = layers_of(model.config, windows)
-    check_model(model)
-    config = model.config.get_text_config()
-    dtype = model.dtype if dtype is None else dtype
-    paged = PagedKVCache(layers, max_tokens, dtype=dtype, device=model.device, **options)
-    cache = ModelCache(paged, model.dtype)
+def attending(model: PreTrainedModel, layers: Description) -> Iterator[None]:
+    """Inside the block, the language model attends through jitkv. A vision tower does not."""
     with ExitStack() as stack:
-        stack.callback(cache._batch.remove_columns, 0)  # those of a pass that failed
-        stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-        config._attn_implementation = _NAME
-        stack.enter_context(_replaced(model, "get_compiled_call", _compile_only_decoding(model)))
-        if hasattr(model, _PREPARE_INPUTS):
-            stack.enter_context(_replaced(model, _PREPARE_INPUTS, _checked_inputs(model)))
-        for module in latent_modules(model):
-            stack.enter_context(_replaced(module, "expand_kv", _keep_latents))
-        yield cache
+        config = model.config.get_text_config()
+        stack.enter_context(replaced(config, "_attn_implementation_internal", _NAME))
+        for module in _latent_modules(model):
+            stack.enter_context(replaced(module, "expand_kv", keep_latents))
+        for module in _recurrent_modules(model, layers):
+            # An enclosing block has done this already.
+            if getattr(module.forward, "func", None) is not _run_recurrent:
+                run = functools.partial(_run_recurrent, module.forward, module.layer_idx)
+                stack.enter_context(replaced(module, "forward", run))
+        yield
+
+
+def unwrapped(model: torch.nn.Module) -> PreTrainedModel:
+    """The model itself, or the one inside a wrapper such as an adapter's."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise ValueError(f"paged_cache: the model must be transformers', got {type(model).__name__}")
+
+
+def check_model(model: PreTrainedModel, layers: Description) -> None:
+    """Refuse what a config does not show, and a forward pass would not."""
+    name = type(model).__name__
+    if model.is_remote_code():
+        raise ValueError("paged_cache: the model must be transformers' own, got remote code")
+    if not takes(model, cache_keyword(model)):
+        raise ValueError(f"paged_cache: the model must take a cache, which {name} does not")
+    flags = ("attention_backend", "sdpa", "flash_attn", "flex_attn")
+    if not any(getattr(model, f"_supports_{flag}") for flag in flags):
+        raise ValueError(
+            "paged_cache: the model must attend through transformers' attention interface, but "
+            f"{name} has only attention code of its own"
+        )
+    devices = {str(parameter.device) for parameter in model.parameters()}
+    if len(devices) != 1:
+        raise ValueError(f"paged_cache: the model must be on one device, got {sorted(devices)}")
+    expected = [number for number, layer in enumerate(layers) if isinstance(layer, RecurrentLayer)]
+    if [module.layer_idx for module in _recurrent_modules(model, layers)] != expected:
+        raise ValueError(
+            f"paged_cache: by its config, layers {expected} of {name} are recurrent, but they do "
+            "not each have one module with such a convolution"
+        )
+    latent_modules = _latent_modules(model)
+    if len(latent_modules) != sum(isinstance(layer, LatentLayer) for layer in layers):
+        raise ValueError(
+            f"paged_cache: the latent layers of {name} must be those of its config, and cache "
+            "their latents rather than whole keys"
+        )
+    for module in latent_modules:
+        if type(module.kv_b_proj) is not torch.nn.Linear:
+            raise ValueError(
+                "paged_cache: kv_b_proj is folded into the query, so it must be a plain Linear, "
+                f"got {type(module.kv_b_proj).__name__}"
+            )
+    if latent_modules:
+        _check_expansion(latent_modules[0])
+
+
+@torch.no_grad()
+def _check_expansion(module: Any) -> None:
+    """`expand_kv` will not be called, so it must be nothing but the up-projection."""
+    up_keys, up_values = up_projections(module)
+    latent = up_keys.new_zeros(1, 1, 1, module.kv_lora_rank)
+    latent[..., 0] = 1
+    rotary = up_keys.new_ones(1, 1, 1, module.qk_rope_head_dim)
+    found = torch.cat(type(module).expand_kv(module, latent, rotary), -1)[0, :, 0]
+    parts = [up_keys[..., 0], rotary[0, 0].expand(len(up_keys), -1), up_values[..., 0]]
+    if not torch.allclose(found.to(latent), torch.cat(parts, -1), rtol=0.01):
+        raise ValueError(
+            f"paged_cache: {type(module).__name__}.expand_kv must only multiply the latent by "
+            "kv_b_proj, which is folded into the query, but it does more"
+        )
+
+
+def _latent_modules(model: PreTrainedModel) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "expand_kv")]
+
+
+def _recurrent_modules(model: PreTrainedModel, layers: Description) -> list[Any]:
+    """Each has the number of a recurrent layer, and the convolution whose inputs that keeps."""
+    shapes = {
+        n: each.shapes[0] for n, each in enumerate(layers) if isinstance(each, RecurrentLayer)
+    }
+    return [
+        module
+        for module in model.modules()
+        for child in module.children()
+        if isinstance(child, torch.nn.Conv1d)
+        and shapes.get(getattr(module, "layer_idx", -1)) == (child.in_channels, *child.kernel_size)
+    ]

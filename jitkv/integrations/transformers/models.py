@@ -1,94 +1,153 @@
-"""The supported models, and what each of their layers keeps."""
+"""All that is particular to some models: how their configs describe what each layer keeps.
 
+A description is only a claim. Every forward pass checks it against what the model really does.
+"""
+
+import dataclasses
 import inspect
 from collections.abc import Sequence
-from itertools import cycle
+from typing import Any, NamedTuple
 
-import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from jitkv.cache import AttentionLayer, LatentLayer
+from jitkv.cache import AttentionLayer, LatentLayer, RecurrentLayer, SharedLayer
+from jitkv.cache.layers import Layer
 
-# Their attention hands what the cache returns straight to the attention function.
-MODEL_TYPES = (
-    "deepseek_v3",
-    "gemma2",
-    "gemma3",
-    "gemma3_text",
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
+# One entry for each layer of the model. None stands for a layer that keeps nothing.
+Description = tuple[Layer | None, ...]
+
+_ATTENDING = ("full_attention", "sliding_attention", "chunked_attention")
+_RECURRENT = ("linear_attention", "conv")
+_STATELESS = ("mlp", "moe")
+# Heads, head size, state size, groups and kernel size, in the two spellings that configs have.
+_MAMBA_2_FIELDS = (
+    ("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_n_groups", "mamba_d_conv"),
+    ("mamba_num_heads", "mamba_head_dim", "ssm_state_size", "n_groups", "conv_kernel"),
 )
 
 
-def _windows(config: PreTrainedConfig) -> list[int | None]:
-    if config.model_type in ("llama", "deepseek_v3"):  # these ignore a window in their config
-        return [None]
-    if config.model_type == "mistral":
-        return [config.sliding_window]
-    sliding = [kind == "sliding_attention" for kind in config.layer_types]
-    return [config.sliding_window if slides else None for slides in sliding]
+def layers_of(config: PreTrainedConfig, windows: Sequence[int | None] | None = None) -> list[Layer]:
+    """The layers of a model's cache. `windows`, repeated over the layers, replaces its own.
 
-
-def layers_of(
-    config: PreTrainedConfig, windows: Sequence[int | None] | None = None
-) -> list[AttentionLayer | LatentLayer]:
-    """The layers of a model's cache. `windows`, repeated over the layers, replaces its own."""
-    if config.model_type not in MODEL_TYPES:
-        raise ValueError(
-            f"paged_cache: the model's type must be one of {', '.join(MODEL_TYPES)}, "
-            f"got {config.model_type!r}"
-        )
-    config = config.get_text_config()
-    if not getattr(config, "is_causal", True) or getattr(
-        config, "use_bidirectional_attention", False
-    ):
-        raise ValueError("paged_cache: the model's attention must be causal, got bidirectional")
-    count, query_heads = config.num_hidden_layers, config.num_attention_heads
-    if config.model_type == "deepseek_v3":
-        if windows is not None:
-            raise ValueError(f"paged_cache: latent layers take no windows, got {windows}")
-        return [LatentLayer(config.kv_lora_rank, config.qk_rope_head_dim, query_heads)] * count
-    if windows is not None and not (isinstance(windows, Sequence) and windows):
+    A layer that keeps nothing, such as an MLP that stands alone, is left out.
+    """
+    layers = [layer for layer in describe(config) if layer is not None]
+    if windows is None:
+        return layers
+    if any(isinstance(layer, LatentLayer) for layer in layers):
+        raise ValueError(f"paged_cache: latent layers take no windows, got {windows}")
+    if not (isinstance(windows, Sequence) and windows):
         raise ValueError(f"paged_cache: windows must be a list with an entry, got {windows!r}")
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // query_heads
     return [
-        AttentionLayer(config.num_key_value_heads, head_size, window, query_heads=query_heads)
-        for _, window in zip(range(count), cycle(windows or _windows(config)), strict=False)
+        dataclasses.replace(layer, window=windows[number % len(windows)])
+        if isinstance(layer, AttentionLayer)
+        else layer
+        for number, layer in enumerate(layers)
     ]
 
 
-def check_model(model: PreTrainedModel) -> None:
-    """Refuse what `layers_of` cannot see in a config."""
-    if model.is_remote_code():
-        raise ValueError("paged_cache: the model must be transformers' own, got remote code")
-    devices = {str(parameter.device) for parameter in model.parameters()}
-    if len(devices) != 1:
-        raise ValueError(f"paged_cache: the model must be on one device, got {sorted(devices)}")
-    count = model.config.get_text_config().num_hidden_layers
-    indices = [module.layer_idx for module in model.modules() if hasattr(module, "o_proj")]
-    if indices != list(range(count)):
+def describe(config: PreTrainedConfig) -> Description:
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise ValueError("paged_cache: the model must be a decoder alone, got cross-attention")
+    config = config.get_text_config()
+    is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional or not getattr(config, "is_causal", True):
+        raise ValueError("paged_cache: the model's attention must be causal, got bidirectional")
+    try:
+        kinds = _kinds(config)
+        return tuple(_layer(config, kinds, number) for number in range(len(kinds)))
+    except AttributeError as error:
         raise ValueError(
-            f"paged_cache: the model must have its config's {count} layers, in order, "
-            f"got layers {indices}"
+            f"paged_cache: the config of {config.model_type} must describe its layers, but {error}"
+        ) from None
+
+
+def _kinds(config: Any) -> list[str]:
+    if kinds := getattr(config, "layer_types", None):
+        return kinds
+    # A config keeps any field of its file, but the model reads only those of the class.
+    slides = hasattr(type(config), "sliding_window") and config.sliding_window
+    return ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
+
+
+def _layer(whole: Any, kinds: list[str], number: int) -> Layer | None:
+    kind = kinds[number]
+    config = whole.per_layer_config[number] if whole.is_heterogeneous else whole
+    if kind in _STATELESS:
+        return None
+    if kind in _RECURRENT and (shapes := _state_shapes(config)):
+        return RecurrentLayer(shapes)
+    if kind not in _ATTENDING:
+        raise ValueError(
+            f"paged_cache: jitkv cannot keep the state of layer {number} of {whole.model_type}, "
+            f"whose type is {kind!r}"
         )
-    for module in latent_modules(model):
-        if type(module.kv_b_proj) is not torch.nn.Linear:
-            raise ValueError(
-                "paged_cache: kv_b_proj is folded into the query, so it must be a plain Linear, "
-                f"got {type(module.kv_b_proj).__name__}"
-            )
+    query_heads = config.num_attention_heads
+    own = kinds[: len(kinds) - (getattr(config, "num_kv_shared_layers", None) or 0)]
+    if number >= len(own) and kind in own:  # it reads the last layer of its type that has keys
+        return SharedLayer(len(own) - 1 - own[::-1].index(kind), query_heads)
+    if getattr(config, "kv_lora_rank", None):
+        return LatentLayer(config.kv_lora_rank, config.qk_rope_head_dim, query_heads)
+    return AttentionLayer(
+        heads=getattr(config, "num_key_value_heads", None) or query_heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // query_heads,
+        window=config.sliding_window if kind == "sliding_attention" else None,
+        query_heads=query_heads,
+        chunk=config.attention_chunk_size if kind == "chunked_attention" else None,
+    )
+
+
+def _state_shapes(config: Any) -> list[tuple[int, ...]] | None:
+    """The convolution's last inputs, and then the recurrent state if there is one."""
+    if hasattr(config, "linear_num_value_heads"):  # Gated DeltaNet
+        heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
+        key_size, value_size = config.linear_key_head_dim, config.linear_value_head_dim
+        channels = 2 * key_heads * key_size + heads * value_size
+        return [(channels, config.linear_conv_kernel_dim), (heads, key_size, value_size)]
+    for fields in _MAMBA_2_FIELDS:
+        if all(hasattr(config, field) for field in fields):
+            heads, size, state_size, groups, kernel = (getattr(config, field) for field in fields)
+            return [(heads * size + 2 * groups * state_size, kernel), (heads, size, state_size)]
+    if hasattr(config, "conv_L_cache"):  # LFM2's short convolution
+        return [(config.hidden_size, config.conv_L_cache)]
+    return None
+
+
+class LengthRules(NamedTuple):
+    """The lengths past which a model's keys depend on more than the tokens before them."""
+
+    long_rope: int | None  # a pass that is longer rotates all its tokens by other frequencies
+    dynamic_rope: int | None  # the same, but by other frequencies for each length
+    temperature: int | None  # Llama 4 scales queries by their column, which counts padding
+
+    @staticmethod
+    def of(config: PreTrainedConfig) -> "LengthRules":
+        config = config.get_text_config()
+        given = getattr(config, "rope_parameters", None) or {}
+        long_rope = dynamic_rope = temperature = None
+        for rope in (given, *(each for each in given.values() if isinstance(each, dict))):
+            if rope.get("rope_type") == "longrope":
+                long_rope = rope["original_max_position_embeddings"]
+            elif "dynamic" in rope.get("rope_type", ""):
+                dynamic_rope = config.max_position_embeddings - 1
+        if getattr(config, "attn_temperature_tuning", False):
+            temperature = config.floor_scale - 1
+        return LengthRules(long_rope, dynamic_rope, temperature)
+
+    def salt(self, length: int) -> str | None:
+        """Sets apart the prefixes of passes that reach `length` tokens."""
+        return "LongRoPE" if self.long_rope and length > self.long_rope else None
+
+    def can_be_shared(self, length: int, padded_columns: int) -> bool:
+        """Whether another pass of the same salt would give the same keys."""
+        limits = ((length, self.dynamic_rope), (padded_columns, self.temperature))
+        return all(limit is None or size <= limit for size, limit in limits)
 
 
 def cache_keyword(model: PreTrainedModel) -> str:
     """Later releases of transformers have renamed `past_key_values`, and warn about it."""
-    return (
-        "cache"
-        if "cache" in inspect.signature(type(model).forward).parameters
-        else "past_key_values"
-    )
+    return "cache" if takes(model, "cache") else "past_key_values"
 
 
-def latent_modules(model: PreTrainedModel) -> list[torch.nn.Module]:
-    return [module for module in model.modules() if hasattr(module, "expand_kv")]
+def takes(model: PreTrainedModel, argument: str) -> bool:
+    return argument in inspect.signature(type(model).forward).parameters
