@@ -14,11 +14,12 @@ _SIZES = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2,
     "max_position_embeddings": 256, "tie_word_embeddings": False, "is_decoder": True,
     "sliding_window": WINDOW, "attention_chunk_size": WINDOW, "use_cache": True,
-    "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
     # Other spellings.
     "n_inner": 96, "ffn_dim": 96, "dff": 96, "ffn_hidden_size": 96, "intermediate_size_mlp": 96,
     "decoder_ffn_dim": 96, "decoder_layers": 2, "decoder_attention_heads": 4, "init_std": 0.2,
-    "word_embed_proj_dim": 64, "rotary_dim": 8,
+    "word_embed_proj_dim": 64, "rotary_dim": 8, "n_shared_experts": 1, "index_num_heads": 2,
+    "mamba_d_ssm": 128, "audio_vocab_size": VOCABULARY,
     # Experts.
     "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "moe_num_experts": 4,
     "num_experts_per_tok": 2, "moe_k": 2, "moe_topk": 2, "n_group": 1, "topk_group": 1,
@@ -48,6 +49,7 @@ _SETTINGS = {
     "gemma4_text": {**_SHARED, "global_head_dim": 32},
     "llama4_text": {"no_rope_layers": [1, 0], "floor_scale": 8},
     "deepseek_v3": {"v_head_dim": 20},
+    "mimo_v2_flash": {"v_head_dim": 24},
     "qwen3_next": _RECURRENT,
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT,
@@ -65,21 +67,26 @@ def tiny_settings(config_class):
     if "kv_lora_rank" in settings:
         settings["num_key_value_heads"] = 4
     for name, part in config_class.sub_configs.items():
-        if part is not transformers.AutoConfig:
-            settings[name] = tiny_settings(part)
+        part = type(getattr(config_class(), name)) if part is transformers.AutoConfig else part
+        if issubclass(part, transformers.PreTrainedConfig):
+            settings[name] = {"model_type": part.model_type, **tiny_settings(part)}
     return settings | _SETTINGS.get(config_class.model_type, {})
 
 
 def tiny_config(model_type, **settings):
+    """A setting of `...` leaves the type's own default."""
     config_class = transformers.CONFIG_MAPPING[model_type]
-    return config_class(**tiny_settings(config_class) | settings)
+    settings = tiny_settings(config_class) | settings
+    return config_class(**{name: value for name, value in settings.items() if value is not ...})
 
 
 def build(config, device="cpu", dtype=torch.float32, auto=transformers.AutoModelForCausalLM):
     """Eager attention is the dense reference: it alone honours every option."""
     torch.manual_seed(0)
     with torch.device(device):
-        return auto.from_config(config, attn_implementation="eager", dtype=dtype).eval()
+        model = auto.from_config(config, attn_implementation="eager", dtype=dtype)
+    model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, pad_token_id=0)
+    return model.eval()
 
 
 def small_model(model_type, device="cpu", **settings):

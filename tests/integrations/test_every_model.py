@@ -20,13 +20,28 @@ LENGTHS = [2 * WINDOW + 3, WINDOW - 2, WINDOW + 5]
 OPTIONS = {"max_new_tokens": 4, "do_sample": False, "use_cache": True}
 
 
-def tiny_model(model_type):
-    config = tiny_config(model_type)
+def tiny_model(model_type, depth):
+    config = tiny_config(model_type, num_hidden_layers=depth)
     if build(config, "meta").num_parameters() > MOST_PARAMETERS:
         raise MemoryError("the tiny sizes leave it large")
     model = build(config)
-    model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, pad_token_id=0)
+    for parameter in model.parameters():
+        if not parameter.any():  # a gate or a sink of zero would hide a fault
+            parameter.data.normal_(std=0.1)
     return model
+
+
+def stock_run(model_type, inputs):
+    """Four layers show most patterns of layers, but some types run only at another depth."""
+    for depth in (4, 2, ...):
+        try:
+            model = tiny_model(model_type, depth)
+            expected = generate(model, inputs, **OPTIONS)
+            assert torch.stack(expected.logits).isfinite().all()
+            return model, expected
+        except Exception:
+            if depth is ...:
+                raise
 
 
 def snapshot(model):
@@ -65,10 +80,9 @@ def check_ragged(model, cache, inputs):
 
 def outcome(model_type):
     """Its kind, and what there is to say."""
+    inputs = left_padded(LENGTHS)
     try:
-        model, inputs = tiny_model(model_type), left_padded(LENGTHS)
-        expected = generate(model, inputs, **OPTIONS)
-        assert torch.stack(expected.logits).isfinite().all()
+        model, expected = stock_run(model_type, inputs)
     except Exception as error:
         return "does not run tiny", repr(error)
     before, kind = snapshot(model), "refused"

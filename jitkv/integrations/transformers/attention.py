@@ -142,7 +142,8 @@ def _check_arguments(
 def _check_sizes(forward_pass: ForwardPass, number: int, key: Tensor, value: Tensor) -> None:
     layer, size, columns = forward_pass.layers[number], forward_pass.size, forward_pass.columns
     if isinstance(layer, AttentionLayer):
-        heads, key_size, value_size = layer.heads, layer.head_size, layer.head_size
+        heads, key_size = layer.heads, layer.head_size
+        value_size = layer.value_size or key_size
     elif isinstance(layer, LatentLayer):
         heads, key_size, value_size = 1, layer.latent_size, layer.rotary_size
     else:

@@ -88,10 +88,13 @@ def _layer(whole: Any, kinds: list[str], number: int) -> Layer | None:
         return SharedLayer(len(own) - 1 - own[::-1].index(kind), query_heads)
     if getattr(config, "kv_lora_rank", None):
         return LatentLayer(config.kv_lora_rank, config.qk_rope_head_dim, query_heads)
+    heads = getattr(config, "num_key_value_heads", None) or query_heads
+    window = config.sliding_window if kind == "sliding_attention" else None
     return AttentionLayer(
-        heads=getattr(config, "num_key_value_heads", None) or query_heads,
+        heads=2 * heads if window and whole.model_type == "mimo_v2_flash" else heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // query_heads,
-        window=config.sliding_window if kind == "sliding_attention" else None,
+        window=window,
+        value_size=getattr(config, "v_head_dim", None),
         query_heads=query_heads,
         chunk=config.attention_chunk_size if kind == "chunked_attention" else None,
     )
