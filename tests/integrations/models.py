@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import tokenizers
 import torch
 import transformers
 
 from jitkv.integrations.transformers import paged_cache
 
 VOCABULARY, WINDOW = 128, 12
+LENGTHS = [19, 3, 11]
 # A config gets those of these fields that its class has.
 _SIZES = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2,
@@ -93,6 +95,21 @@ def small_model(model_type, device="cpu", **settings):
     return build(tiny_config(model_type, **settings), device)
 
 
+def long_rope_model():
+    """Its frequencies change past 16 tokens."""
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    return small_model("phi3", original_max_position_embeddings=16, rope_parameters=rope)
+
+
+def word_tokenizer(**options):
+    """Token n is the word "wn"."""
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)})
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
+
+
 def gemma_3_1b(window, device, shrunk):
     """Five windowed layers, then a full one. Shrunk, it keeps its heads and one such round."""
     sizes = (VOCABULARY, 64, 96, 6, 32) if shrunk else (262144, 1152, 6912, 26, 256)
@@ -127,3 +144,11 @@ def check_generate(model, inputs, **options):
     with paged_cache(model, max_tokens=512, page_size=4) as cache:
         assert_same(generate(model, inputs, past_key_values=cache, **options), expected)
     return cache
+
+
+def snapshot(model):
+    configs = (model.config, model.config.get_text_config())
+    methods = [
+        [n for n, value in vars(each).items() if callable(value)] for each in model.modules()
+    ]
+    return methods, [(config._attn_implementation, config.to_dict()) for config in configs]

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from jitkv.integrations.transformers import paged_cache, ragged_steps
 from jitkv.integrations.transformers.models import cache_keyword
 
-from .models import WINDOW, assert_same, build, generate, left_padded, tiny_config
+from .models import WINDOW, assert_same, build, generate, left_padded, snapshot, tiny_config
 
 LEAST_MATCHES = 90
 MOST_PARAMETERS = 30_000_000
@@ -42,14 +42,6 @@ def stock_run(model_type, inputs):
         except Exception:
             if depth is ...:
                 raise
-
-
-def snapshot(model):
-    configs = (model.config, model.config.get_text_config())
-    methods = [
-        [n for n, value in vars(each).items() if callable(value)] for each in model.modules()
-    ]
-    return methods, [(config._attn_implementation, config.to_dict()) for config in configs]
 
 
 def tolerance(expected):

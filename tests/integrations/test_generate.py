@@ -5,27 +5,19 @@ import re
 import shutil
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
 from jitkv.cli import main
 
-from .models import VOCABULARY, small_model
+from .models import small_model, word_tokenizer
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Token n is the word "wn". The chat template puts w1 before the prompt and w2 after it."""
+    """The chat template puts w1 before the prompt and w2 after it."""
     folder = tmp_path_factory.mktemp("model")
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)})
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    template = "w1 {{ messages[0].content }} w2"
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, chat_template=template
-    ).save_pretrained(folder)
+    word_tokenizer(chat_template="w1 {{ messages[0].content }} w2").save_pretrained(folder)
     small_model("llama").save_pretrained(folder)
     return str(folder)
 
@@ -42,7 +34,7 @@ def test_it_prints_the_models_text_with_speed_and_memory(
     text, report = capsys.readouterr()
     assert text.split() == [f"w{token}" for token in expected]
     assert re.search(rf"{len(tokens)} prompt tokens in .*; 6 new at [\d.]+ tokens/s", report)
-    assert "cache: 0.02 MiB used of 0.02 MiB" in report
+    assert "cache: 0.01 MiB used of 0.01 MiB" in report
 
 
 @pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])
@@ -82,6 +74,6 @@ def test_bad_arguments_are_named(folder, arguments, message, capsys):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_read(tmp_path, capsys):
-    transformers.GPT2Config().save_pretrained(tmp_path)
+    transformers.MambaConfig().save_pretrained(tmp_path)
     assert main(["generate", str(tmp_path), "hello"]) == 1
-    assert "got 'gpt2'" in capsys.readouterr().err
+    assert "cannot keep the state of layer 0 of mamba" in capsys.readouterr().err

@@ -117,6 +117,18 @@ class Batch:
             step = self.paged.begin_step(dict.fromkeys(range(size), 1), size)
             self._open(step, np.ones((size, 1), bool), inputs)
 
+    def begin_unseen(self, size: int, count: int, mask: Tensor | None) -> None:
+        """`begin` for unknown tokens. Models ask for each kind of mask, so a repeat is harmless."""
+        if self.forward_pass.is_open and not self.forward_pass.layers_done:
+            real = (
+                np.ones((size, self.columns + count), bool) if mask is None else mask.cpu().numpy()
+            )
+            if self.forward_pass.columns == count and np.array_equal(
+                real, self.history.columns.real
+            ):
+                return
+        self.begin(size, count, mask, Inputs())
+
     def _open(self, step: Step, real: np.ndarray, inputs: Inputs) -> None:
         self.paged.has_changed = False
         self._columns += real.shape[1]

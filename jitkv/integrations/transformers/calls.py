@@ -43,7 +43,8 @@ def read_inputs(model: PreTrainedModel, arguments: Arguments) -> Inputs:
                 del others[name]
     ids, positions = (arguments.get(name) for name in ("input_ids", "position_ids"))
     ids, positions = (None if each is None else each.clone() for each in (ids, positions))
-    return Inputs(ids, positions, is_opaque=ids is None or bool(_tensors(others)))
+    has_content = ids is None or brings_content(others)
+    return Inputs(ids, positions, has_content or bool(_tensors(others)), has_content)
 
 
 def size_of(arguments: Arguments) -> tuple[int, int]:
@@ -74,9 +75,10 @@ def run_pass(cache: PassCache, forward: Callable[..., Any], arguments: Arguments
     cache._is_called = True
     try:
         outputs = forward(**arguments)
+        cache._pass.check_finished()
     finally:
         cache._is_called = False
-    cache._pass.check_finished()
+        cache._roll_back()
     return outputs
 
 

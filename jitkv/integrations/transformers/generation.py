@@ -42,7 +42,7 @@ def paged_cache(
     )
     cache = ModelCache(Batch(paged, layers, LengthRules.of(model.config)), model.dtype)
     with ExitStack() as stack:
-        stack.callback(cache._batch.remove_columns, 0)  # those of a pass that failed
+        stack.callback(cache._roll_back)
         stack.enter_context(attending(model, layers))
         stack.enter_context(replaced(model, "forward", calls.checked_forward(model, layers)))
         if hasattr(model, "generate"):
@@ -92,7 +92,8 @@ class Generation:
         self._prompt_columns = count if mask is None else mask.shape[-1]
         self._has_all_ids = tokens is ids and self._prompt_columns == count
         has_content = calls.brings_content(kwargs)
-        # Images cannot be cut here. transformers would not chunk the rest of a cached prompt.
+        # transformers chunks a prompt before `match` has seen it, so it is left only those with
+        # images, which cannot be cut here.
         self.chunk_size = None if has_content else setting("prefill_chunk_size")
 
         if self._prompt_columns != count:  # only the new tokens, as the mask shows
@@ -114,9 +115,9 @@ class Generation:
         return None if rows is None else rows.repeat_interleave(copies, 0)
 
     def _is_new(self, prompt: Tensor, mask: Tensor | None) -> bool:
-        """Rows that `match` could not bring back go on, if the prompt continues them."""
+        """Rows that ids cannot make again go on, if the prompt continues them."""
         history = self._batch.history
-        if history.columns.plain.all():
+        if not history.content_until:
             return True
         ids, real = prompt.cpu().numpy(), None if mask is None else mask.bool().cpu().numpy()
         if history.is_continued_by(ids, real):
@@ -187,7 +188,7 @@ class Generation:
         if count > 1 or batch.columns < self._prompt_columns or not self._is_stock_loop:
             return calls.call_model(self._model, cache, forward, arguments)
         positions = arguments.get("position_ids")
-        inputs = Inputs(arguments["input_ids"], positions, is_opaque=False)
+        inputs = Inputs(arguments["input_ids"], positions, is_opaque=False, has_content=False)
         batch.begin_decoding(size, arguments.get("attention_mask"), inputs)
         if not self._can_compile:
             return calls.run_pass(cache, forward, arguments)

@@ -16,6 +16,7 @@ class Inputs(NamedTuple):
     ids: Tensor | None = None  # [batch, columns]
     positions: Tensor | None = None  # [..., batch or 1, columns]; None stands for the columns'
     is_opaque: bool = True  # whether more went into the keys than ids and positions
+    has_content: bool = True  # whether that was embeddings or images, which ids cannot make again
 
 
 class Columns(NamedTuple):
@@ -45,12 +46,12 @@ class History:
         self._noted: list[tuple[np.ndarray, Inputs]] = []
         self.salt: str | None = None  # under which the rows were started
         self.is_doubted = False  # whether the rows may hold other tokens than these
-        self.opaque_until = 0  # the end of the first opaque pass
+        self.content_until = 0  # the end of the first pass with content
 
     def note(self, real: np.ndarray, inputs: Inputs, end: int) -> None:
         self._noted.append((real, inputs))
-        if inputs.is_opaque and not self.opaque_until:
-            self.opaque_until = end
+        if inputs.has_content and not self.content_until:
+            self.content_until = end
 
     @property
     def columns(self) -> Columns:
@@ -88,8 +89,8 @@ class History:
 
     def keep(self, columns: Columns) -> None:
         self._read, self._noted = columns, []
-        self.opaque_until = self.opaque_until if not columns.plain.all() else 0
-        self.opaque_until = min(self.opaque_until, columns.real.shape[1])
+        self.content_until = self.content_until if not columns.plain.all() else 0
+        self.content_until = min(self.content_until, columns.real.shape[1])
 
     def is_continued_by(self, ids: np.ndarray, real: np.ndarray | None) -> bool:
         """Whether a prompt is these columns and more, as far as can be told."""
@@ -103,9 +104,9 @@ class History:
 
     def is_needed_by(self, ids: np.ndarray, real: np.ndarray | None) -> bool:
         """Whether some row of a prompt starts with tokens that its ids alone cannot make again."""
-        opaque = self.columns.until(self.opaque_until)
+        first = self.columns.until(self.content_until)
         texts = ids if real is None else [row[kept] for row, kept in zip(ids, real, strict=True)]
-        starts = [row[kept] for row, kept in zip(opaque.ids, opaque.real, strict=True)]
+        starts = [row[kept] for row, kept in zip(first.ids, first.real, strict=True)]
         return any(
             len(text) >= len(start) > 0 and ((text[: len(start)] == start) | (start == NO_ID)).all()
             for start in starts

@@ -12,7 +12,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from jitkv.cache import LatentLayer, RecurrentLayer
 
 from .attention import NO_CACHE, attend, keep_latents, up_projections
-from .history import Inputs
 from .masks import MaskFunction, mask_shape, read_mask
 from .model_cache import ModelCache, PassCache, find_cache
 from .models import Description, cache_keyword, takes
@@ -55,7 +54,7 @@ def _read_and_begin(
         raise ValueError(NO_CACHE)
     if isinstance(cache, ModelCache) and not cache._is_called:
         # A part of the model was called, or a compiled whole, so the tokens went by unseen.
-        cache._batch.begin(batch_size, q_length, attention_mask, Inputs())
+        cache._batch.begin_unseen(batch_size, q_length, attention_mask)
     return shape
 
 

@@ -89,6 +89,9 @@ class PassCache(Cache):
     def _columns(self) -> int:
         return 0
 
+    def _roll_back(self) -> None:
+        """Undo a pass that is still open."""
+
 
 def find_cache(arguments: Iterable[Any]) -> PassCache | None:
     for argument in arguments:
@@ -124,6 +127,9 @@ class ModelCache(PassCache):
 
     def _columns(self) -> int:
         return 0 if self._looks_empty else self._batch.columns
+
+    def _roll_back(self) -> None:
+        self._batch.remove_columns(0)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self._length_was_read = True

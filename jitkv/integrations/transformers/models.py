@@ -19,6 +19,7 @@ Description = tuple[Layer | None, ...]
 _ATTENDING = ("full_attention", "sliding_attention", "chunked_attention")
 _RECURRENT = ("linear_attention", "conv")
 _STATELESS = ("mlp", "moe")
+_CROSS_ATTENTION_FIELDS = ("add_cross_attention", "cross_attention_layers")
 # Heads, head size, state size, groups and kernel size, in the two spellings that configs have.
 _MAMBA_2_FIELDS = (
     ("mamba_n_heads", "mamba_d_head", "mamba_d_state", "mamba_n_groups", "mamba_d_conv"),
@@ -47,9 +48,9 @@ def layers_of(config: PreTrainedConfig, windows: Sequence[int | None] | None = N
 
 
 def describe(config: PreTrainedConfig) -> Description:
-    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+    has_encoder, config = config.is_encoder_decoder, config.get_text_config()
+    if has_encoder or any(getattr(config, field, None) for field in _CROSS_ATTENTION_FIELDS):
         raise ValueError("paged_cache: the model must be a decoder alone, got cross-attention")
-    config = config.get_text_config()
     is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise ValueError("paged_cache: the model's attention must be causal, got bidirectional")
