@@ -45,14 +45,18 @@ def stock_run(model_type, inputs):
 
 
 def tolerance(expected):
-    return 2e-4 * max(1, torch.stack(expected.logits).abs().max().item())
+    """The deepest types differ by nearly this much between two of transformers' own attentions."""
+    return 1e-3 * max(1, torch.stack(expected.logits).abs().max().item())
 
 
 def check_batch(model, inputs, expected):
-    """The second time, most of the prompt is cached."""
+    """The second time most of the prompt is cached, and the last time it comes in chunks."""
     with paged_cache(model, 256, page_size=4, max_sequences=3) as cache:
-        for _ in range(2):
-            result = generate(model, inputs, **OPTIONS, **{cache_keyword(model): cache})
+        for chunk in (None, None, WINDOW + 2):
+            if chunk:
+                cache.reset()
+            options = OPTIONS | {cache_keyword(model): cache, "prefill_chunk_size": chunk}
+            result = generate(model, inputs, **options)
             assert_same(result, expected, tolerance(expected))
     return cache.paged
 

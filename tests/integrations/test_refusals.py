@@ -44,6 +44,8 @@ REFUSED = {
     "got cross-attention": lambda: small_model("gpt2", add_cross_attention=True),
     "got bidirectional$": lambda: small_model("gemma3_text", use_bidirectional_attention=True),
     "got bidirectional_mask_function": lambda: small_model("bert", is_decoder=False),
+    "got alibi": lambda: small_model("falcon", alibi=True),
+    "must have no bias": lambda: small_model("lfm2", conv_bias=True),
     "on one device": altered("llama", lambda model: model.lm_head.to("meta")),
     "layer 1 did not use it": altered("llama", lambda model: model.model.layers.pop(1)),
     "layer 1 in place of layer 0": altered("llama", lambda model: model.model.layers.pop(0)),

@@ -1,8 +1,8 @@
 """Checks a model, puts jitkv's mask and attention functions into it, and takes them out again."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -62,15 +62,13 @@ AttentionInterface.register(_NAME, attend)
 AttentionMaskInterface.register(_NAME, _make_mask)
 
 
-def _run_recurrent(
-    forward: Callable[..., Tensor], number: int, *args: Any, **kwargs: Any
-) -> Tensor:
+def _run_recurrent(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     cache = find_cache([*args, *kwargs.values()])
     if cache is None:
         raise ValueError(NO_CACHE)
     hidden = args[0] if args else kwargs.pop("hidden_states")
-    layer: Any = cache.layers[number]
-    return layer.run(lambda part: forward(part, *args[1:], **kwargs), hidden)
+    layer: Any = cache.layers[module.layer_idx]
+    return layer.run(lambda part: module._stock_forward(part, *args[1:], **kwargs), hidden)
 
 
 @contextmanager
@@ -95,9 +93,9 @@ def attending(model: PreTrainedModel, layers: Description) -> Iterator[None]:
             stack.enter_context(replaced(module, "expand_kv", keep_latents))
         for module in _recurrent_modules(model, layers):
             # An enclosing block has done this already.
-            if getattr(module.forward, "func", None) is not _run_recurrent:
-                run = functools.partial(_run_recurrent, module.forward, module.layer_idx)
-                stack.enter_context(replaced(module, "forward", run))
+            if not hasattr(module, "_stock_forward"):
+                stack.enter_context(replaced(module, "_stock_forward", module.forward))
+                stack.enter_context(replaced(module, "forward", MethodType(_run_recurrent, module)))
         yield
 
 
@@ -131,6 +129,14 @@ def check_model(model: PreTrainedModel, layers: Description) -> None:
             f"paged_cache: by its config, layers {expected} of {name} are recurrent, but they do "
             "not each have one module with such a convolution"
         )
+    for module in _recurrent_modules(model, layers):
+        if any(
+            type(each) is torch.nn.Linear and each.bias is not None for each in module.children()
+        ):
+            raise ValueError(
+                f"paged_cache: the projections of {type(module).__name__} must have no bias, as "
+                "padding would then change its state"
+            )
     latent_modules = _latent_modules(model)
     if len(latent_modules) != sum(isinstance(layer, LatentLayer) for layer in layers):
         raise ValueError(

@@ -51,6 +51,8 @@ def describe(config: PreTrainedConfig) -> Description:
     has_encoder, config = config.is_encoder_decoder, config.get_text_config()
     if has_encoder or any(getattr(config, field, None) for field in _CROSS_ATTENTION_FIELDS):
         raise ValueError("paged_cache: the model must be a decoder alone, got cross-attention")
+    if getattr(config, "alibi", False):
+        raise ValueError("paged_cache: jitkv's attention adds no bias to its logits, got alibi")
     is_bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if is_bidirectional or not getattr(config, "is_causal", True):
         raise ValueError("paged_cache: the model's attention must be causal, got bidirectional")
