@@ -1,6 +1,6 @@
 """A serving loop: continuous batching, chunked prefill, prefix hits and preemption.
 
-    python examples/continuous_batching.py [LLAMA_MODEL]
+    python examples/continuous_batching.py [MODEL]
 
 The requests share a system prompt, and need more room than the cache has. Each must get the tokens
 that transformers gives it alone. Needs jitkv[transformers], and downloads 270 MB.
@@ -9,11 +9,11 @@ that transformers gives it alone. Needs jitkv[transformers], and downloads 270 M
 from collections import deque
 
 import torch
-from stock_model import check, is_finished, load, run_step
+from stock_model import check, greedy_step, is_finished, load
 from transformers import PreTrainedModel
 
 import jitkv
-from jitkv.integrations.transformers import layers_of
+from jitkv.integrations.transformers import layers_of, ragged_steps
 
 TOKENS_PER_STEP = 48
 
@@ -28,14 +28,15 @@ class Server:
 
     def run(self) -> dict:
         """Returns each request's prompt and answer."""
-        while self.waiting or self.running:
-            self.admit()
-            tokens = self.schedule()
-            while not self.cache.fits({name: len(ids) for name, ids in tokens.items()}):
-                self.preempt()
+        with ragged_steps(self.model, self.cache) as run_step:
+            while self.waiting or self.running:
+                self.admit()
                 tokens = self.schedule()
-            for name, token in run_step(self.model, self.cache, tokens).items():
-                self.advance(name, token)
+                while not self.cache.fits({name: len(ids) for name, ids in tokens.items()}):
+                    self.preempt()
+                    tokens = self.schedule()
+                for name, token in greedy_step(run_step, tokens).items():
+                    self.advance(name, token)
         return self.texts
 
     def unseen(self, name: str) -> list[int]:

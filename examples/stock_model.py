@@ -1,12 +1,10 @@
-"""What both examples share: a stock Llama model from transformers, run on a jitkv cache."""
+"""What both examples share: a stock model from transformers, its prompts, and a check."""
 
 import sys
+from collections.abc import Callable
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
-import jitkv
 
 NEW_TOKENS = 32
 SYSTEM_PROMPT = (
@@ -34,25 +32,9 @@ def load(device: str) -> tuple[PreTrainedModel, dict[str, list[int]]]:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device), prompts
 
 
-@torch.inference_mode()
-def run_step(model: PreTrainedModel, cache: jitkv.PagedKVCache, tokens: dict) -> dict:
+def greedy_step(run_step: Callable, tokens: dict) -> dict:
     """Append the ids `tokens[name]` to each sequence. Returns the greedy choice after each."""
-    step = cache.begin_step({name: len(ids) for name, ids in tokens.items()})
-    ids = torch.tensor([token for ids in tokens.values() for token in ids], device=model.device)
-    x = model.model.embed_tokens(ids)
-    cos, sin = (part[0] for part in model.model.rotary_emb(x, step.positions[None]))
-    for number, layer in enumerate(model.model.layers):
-        attention, normed = layer.self_attn, layer.input_layernorm(x)
-        query, key, value = (
-            projection(normed).unflatten(1, (-1, attention.head_dim))
-            for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        query, key = apply_rotary_pos_emb(query, key, cos, sin)
-        cache.write(step, number, key, value)
-        x = x + attention.o_proj(cache.attend(step, number, query, attention.scaling).flatten(1))
-        x = x + layer.mlp(layer.post_attention_layernorm(x))
-    logits = model.lm_head(model.model.norm(x[step.starts[1:] - 1]))
-    return dict(zip(step.sequences, logits.argmax(-1).tolist(), strict=True))
+    return dict(zip(tokens, run_step(tokens).argmax(-1).tolist(), strict=True))
 
 
 def is_finished(model: PreTrainedModel, prompt: list[int], text: list[int]) -> bool:

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from jitkv.integrations.transformers import paged_cache  # its error names the extra
-    from jitkv.integrations.transformers.models import cache_keyword
+    from jitkv.integrations.transformers.models import LengthRules, cache_keyword
 
     device = _check(args)
     model, tokenizer = _load(args, device)
@@ -47,14 +47,16 @@ def run(args: argparse.Namespace) -> int:
     streamer = _timed_streamer(tokenizer)
 
     max_tokens = prompt.shape[1] + args.max_new_tokens
-    limits: dict[str, Any] = {"max_sequences": 1, "max_chunk": _PREFILL_CHUNK}
+    # Where rotary frequencies follow the length, a chunk would get those of a shorter text.
+    chunk = None if LengthRules.of(model.config).longest_with_fixed_rope else _PREFILL_CHUNK
+    limits: dict[str, Any] = {"max_sequences": 1, "max_chunk": chunk}
     with paged_cache(model, max_tokens, args.cache_dtype, **limits) as cache:
         cache.warm()
         model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             max_new_tokens=args.max_new_tokens,
-            prefill_chunk_size=_PREFILL_CHUNK,
+            prefill_chunk_size=chunk,
             use_cache=True,  # these three override the model's own settings
             cache_implementation=None,
             num_beams=1,

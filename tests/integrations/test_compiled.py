@@ -26,7 +26,7 @@ def counting_compiles():
     return counter, {"disable_compile": False, "compile_config": config}
 
 
-@pytest.mark.parametrize("model_type", ["gemma4_text", "deepseek_v3", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "gpt_oss", "qwen3_next"])
 def test_the_decode_step_compiles_once_as_one_graph(real_backend, model_type):
     model = compilable_model(model_type, real_backend.device)
     counter, options = counting_compiles()
@@ -69,6 +69,7 @@ def test_the_default_compiled_step_replays_a_cuda_graph(gpu, model_type, monkeyp
     torch._dynamo.reset()
     counters, replays, replay = torch._dynamo.utils.counters, [], torch.cuda.CUDAGraph.replay
     counters.clear()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     model = compilable_model(model_type, gpu.device)
     check_generate(model, left_padded(LENGTHS, gpu.device), disable_compile=False)

@@ -95,5 +95,7 @@ def test_embeddings_are_the_whole_prompt_and_ids_may_continue_them():
         model(inputs_embeds=model.get_input_embeddings()(ids[:, :9]), past_key_values=cache)
         with pytest.raises(ValueError, match="came with embeddings or images"):
             generate(model, {"input_ids": ids[:, :9]}, past_key_values=cache)
+        with pytest.raises(ValueError, match="inputs_embeds must be the whole prompt"):
+            generate(model, calls[1], past_key_values=cache, attention_mask=torch.ones(1, 39))
         result = generate(model, calls[2], past_key_values=cache, prompt_lookup_num_tokens=2)
     assert_same(result, expected[2])

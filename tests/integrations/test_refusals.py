@@ -1,5 +1,7 @@
 """What the integration cannot do as transformers would is refused by name, and harms nothing."""
 
+import copy
+
 import pytest
 import torch
 from transformers import masking_utils
@@ -119,6 +121,12 @@ def test_padding_between_tokens_is_refused_once_a_window_or_chunk_would_count_it
         torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
         with pytest.raises(ValueError, match=r"padding between its tokens.* of 12"):
             model(tokens[:, 12:], mask, past_key_values=cache)
+
+
+def test_a_copy_of_the_model_would_run_the_original():
+    model = small_model("llama")
+    with paged_cache(model, 64), pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(model)
 
 
 def test_no_mask_would_show_cached_padding():

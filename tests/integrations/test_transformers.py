@@ -186,3 +186,14 @@ def test_a_forward_pass_that_fails_leaves_the_cache_usable():
             model(tokens[:, :5], past_key_values=cache)
         logits = model(tokens[:, 9:], past_key_values=cache).logits
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "qwen3_next"])
+@torch.inference_mode()
+def test_a_bf16_model_is_as_close_to_fp32_as_with_its_own_cache(model_type):
+    model, tokens = small_model(model_type, initializer_range=0.05), left_padded([20])["input_ids"]
+    exact, pieces = model(tokens).logits, tokens.split([17, 1, 1, 1], 1)
+    stock = model.bfloat16()(tokens).logits
+    with paged_cache(model, 64) as cache:
+        logits = torch.cat([model(piece, past_key_values=cache).logits for piece in pieces], 1)
+    assert (logits - exact).abs().median() < 2 * (stock - exact).abs().median()

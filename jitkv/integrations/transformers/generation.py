@@ -53,17 +53,16 @@ def paged_cache(
 def _checked_generate(model: Any, layers: Description) -> Forward:
     stock = model.generate
 
-    def generate(
-        inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def generate(*args: Any, **kwargs: Any) -> Any:
         cache = calls.own_cache(kwargs, layers)
-        if cache._is_generating:  # an enclosing block's wrapper has come first
-            return stock(inputs, generation_config, *args, **kwargs)
-        generation = Generation(model, cache, inputs, generation_config, kwargs)
+        if cache._is_generating:  # the wrapper of another block on this model has come first
+            return stock(*args, **kwargs)
+        named = dict(zip(("inputs", "generation_config"), args, strict=False), **kwargs)
+        generation = Generation(model, cache, named)
         if generation.chunk_size:
             kwargs["prefill_chunk_size"] = None
         with generation.installed():
-            return stock(inputs, generation_config, *args, **kwargs)
+            return stock(*args, **kwargs)
 
     return calls.in_place_of(stock, generate)
 
@@ -75,44 +74,42 @@ class Generation:
     a new cache. The first forward pass then leaves out the columns that `match` has found.
     """
 
-    def __init__(
-        self, model: Any, cache: ModelCache, ids: Tensor | None, config: Any, kwargs: Arguments
-    ) -> None:
+    def __init__(self, model: Any, cache: ModelCache, arguments: Arguments) -> None:
         def setting(name: str) -> Any:
-            values = (getattr(each, name, None) for each in (config, model.generation_config))
-            return kwargs.get(name, next((value for value in values if value is not None), None))
+            configs = (arguments.get("generation_config"), model.generation_config)
+            values = (getattr(config, name, None) for config in configs)
+            return arguments.get(name, next((each for each in values if each is not None), None))
 
         _check_settings(setting)
         self._model, self._cache, self._batch = model, cache, cache._batch
-        self._batch.remove_columns(0)
-        self._batch.notice_changes()
-        ids, mask = kwargs.get("input_ids") if ids is None else ids, kwargs.get("attention_mask")
-        tokens = kwargs["inputs_embeds"] if kwargs.get("inputs_embeds") is not None else ids
-        count = 1 if tokens is None else tokens.shape[1]
-        self._prompt_columns = count if mask is None else mask.shape[-1]
-        self._has_all_ids = tokens is ids and self._prompt_columns == count
-        has_content = calls.brings_content(kwargs)
+        self._is_first, self._can_compile = True, False
+        self._is_stock_loop = arguments.get("custom_generate") is None
+        has_content = calls.brings_content(arguments)
         # transformers chunks a prompt before `match` has seen it, so it is left only those with
         # images, which cannot be cut here.
         self.chunk_size = None if has_content else setting("prefill_chunk_size")
 
-        if self._prompt_columns != count:  # only the new tokens, as the mask shows
-            self._batch.read_mask(
-                self._batch.size or len(mask), count, self._expanded(mask, setting)
-            )
-            self._replaces = not self._batch.columns
-        elif has_content or ids is None:
-            self._replaces = True
-        else:
-            self._replaces = self._is_new(*(self._expanded(x, setting) for x in (ids, mask)))
-        self._is_first = True
-        self._is_stock_loop = kwargs.get("custom_generate") is None
-        self._can_compile = False
-
-    @staticmethod
-    def _expanded(rows: Any, setting: Callable[[str], Any]) -> Any:
+        ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
+        embeddings, mask = arguments.get("inputs_embeds"), arguments.get("attention_mask")
+        tokens = ids if embeddings is None else embeddings
+        count = 1 if tokens is None else tokens.shape[1]
+        self._prompt_columns = count if mask is None else mask.shape[-1]
+        self._has_all_ids = embeddings is None and self._prompt_columns == count
         copies = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
-        return None if rows is None else rows.repeat_interleave(copies, 0)
+        ids, mask = (None if x is None else x.repeat_interleave(copies, 0) for x in (ids, mask))
+
+        cache._roll_back()
+        self._batch.notice_changes()
+        if mask is None or self._prompt_columns == count:
+            self._replaces = has_content or ids is None or self._is_new(ids, mask)
+        elif embeddings is None:  # the mask shows that the ids are only the new tokens
+            self._batch.read_mask(len(mask), count, mask)
+            self._replaces = False
+        else:
+            raise ValueError(
+                f"paged_cache: inputs_embeds must be the whole prompt, whose mask has "
+                f"{self._prompt_columns} columns, got {count}"
+            )
 
     def _is_new(self, prompt: Tensor, mask: Tensor | None) -> bool:
         """Rows that ids cannot make again go on, if the prompt continues them."""
@@ -139,9 +136,9 @@ class Generation:
         def prepare_inputs(input_ids: Tensor, **kwargs: Any) -> Arguments:
             return self._prepare(prepare, input_ids, kwargs)
 
-        def call(**arguments: Any) -> Any:
-            if torch.compiler.is_compiling() or cache._is_called:
-                return forward(**arguments)
+        def call(*args: Any, **arguments: Any) -> Any:
+            if torch.compiler.is_compiling() or cache._is_called or args:
+                return forward(*args, **arguments)
             return self._run(forward, forward, **arguments)
 
         def compiled_call(config: Any) -> Forward:

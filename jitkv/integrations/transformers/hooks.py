@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -71,6 +71,13 @@ def _run_recurrent(module: Any, *args: Any, **kwargs: Any) -> Tensor:
     return layer.run(lambda part: module._stock_forward(part, *args[1:], **kwargs), hidden)
 
 
+class _Uncopyable:
+    """A copy of the model would keep functions that run the original."""
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("paged_cache: the model cannot be copied or pickled inside the block")
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(owner)
@@ -87,6 +94,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def attending(model: PreTrainedModel, layers: Description) -> Iterator[None]:
     """Inside the block, the language model attends through jitkv. A vision tower does not."""
     with ExitStack() as stack:
+        stack.enter_context(replaced(model, "_jitkv_block", _Uncopyable()))
         config = model.config.get_text_config()
         stack.enter_context(replaced(config, "_attn_implementation_internal", _NAME))
         for module in _latent_modules(model):

@@ -140,6 +140,10 @@ class LengthRules(NamedTuple):
             temperature = config.floor_scale - 1
         return LengthRules(long_rope, dynamic_rope, temperature)
 
+    @property
+    def longest_with_fixed_rope(self) -> int | None:
+        return self.long_rope or self.dynamic_rope
+
     def salt(self, length: int) -> str | None:
         """Sets apart the prefixes of passes that reach `length` tokens."""
         return "LongRoPE" if self.long_rope and length > self.long_rope else None

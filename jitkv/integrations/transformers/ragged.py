@@ -58,8 +58,7 @@ class RaggedStep:
         }
         self._selects_logits = takes(model, "logits_to_keep")
         self._is_recurrent = any(isinstance(layer, RecurrentLayer) for layer in layers)
-        rules = LengthRules.of(model.config)
-        self._longest = min(filter(None, (rules.long_rope, rules.dynamic_rope)), default=None)
+        self._longest = LengthRules.of(model.config).longest_with_fixed_rope
         self._vocabulary = model.config.get_text_config().vocab_size
         self._is_in_block = True
 

@@ -73,16 +73,16 @@ class StateLayer(LinearAttentionLayer):
             )
         return held
 
-    def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
+    def update_conv_state(
+        self, conv_states: Tensor, state_idx: int = 0, *_: Any, **__: Any
+    ) -> Tensor:
         """Returns the convolution's earlier inputs and the new ones, `[batch, channels, both]`."""
         earlier = self._require(self.conv_states.get(state_idx), conv_states, slice(-1))
         both = torch.cat([earlier.to(conv_states.dtype), conv_states], -1)
         self.conv_states = {0: both[..., -earlier.shape[-1] :]}
         return both
 
-    def update_recurrent_state(
-        self, recurrent_states: Tensor, state_idx: int = 0, **_: Any
-    ) -> Tensor:
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Tensor:
         self._require(self.recurrent_states.get(state_idx), recurrent_states, slice(None))
         self.recurrent_states = {0: recurrent_states}
         return recurrent_states
