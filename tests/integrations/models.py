@@ -56,6 +56,7 @@ _SETTINGS = {
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT,
     "granitemoehybrid": _RECURRENT,
+    "olmo_hybrid": {"num_hidden_layers": 4},
     "bamba": {"attn_layer_indices": [1]},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},

@@ -21,7 +21,7 @@ MODEL_TYPES = [
     "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gemma3", "deepseek_v3",
     "mixtral", "qwen3_moe", "phi3", "glm4", "glm4_moe", "olmo2", "granite", "smollm3", "gpt2",
     "gpt_oss", "llama4_text", "gemma3n_text", "gemma4_text", "qwen3_next", "qwen3_5_text",
-    "bamba", "lfm2",
+    "olmo_hybrid", "bamba", "lfm2",
 ]  # fmt: skip
 
 

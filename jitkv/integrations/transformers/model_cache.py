@@ -75,6 +75,13 @@ class PassCache(Cache):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return query_length, 0  # no mask is built, and a length would tie a graph to one step
 
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
+        """A module that names no layer means its own, which is the only one to hold states."""
+        layers = self.layers if layer_idx is None else [self.layers[layer_idx]]
+        return any(isinstance(each, StateLayer) and each.has_previous_state[0] for each in layers)
+
     def get_query_offset(self, layer_idx: int = 0) -> Any:
         if torch.compiler.is_compiling() and self._is_called:
             return self

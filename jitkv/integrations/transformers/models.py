@@ -66,7 +66,7 @@ def describe(config: PreTrainedConfig) -> Description:
 
 
 def _kinds(config: Any) -> list[str]:
-    if kinds := getattr(config, "layer_types", None):
+    if kinds := getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None):
         return kinds
     # A config keeps any field of its file, but the model reads only those of the class.
     slides = hasattr(type(config), "sliding_window") and config.sliding_window
