@@ -80,8 +80,9 @@ class Batch:
         self.remove_columns(0)
         real = self.read_mask(size, count, mask)
         self._check_rows(size)
-        before = self._lengths if self.columns else np.zeros(size, np.int64)
-        counts = real.sum(1)
+        if size != self.size:
+            self.clear(size)
+        before, counts = self._lengths, real.sum(1)
         if self._is_recurrent and before[counts == 0].any():
             raise ValueError(
                 "paged_cache: with recurrent layers, a row that has tokens must get one in every "
@@ -89,15 +90,13 @@ class Batch:
             )
         has_gaps = self._has_gaps or bool((~real & (before[:, None] + real.cumsum(1) > 0)).any())
         if has_gaps and self._windows:
-            whole = np.concatenate([self.history.columns.real, real], 1) if self.columns else real
+            whole = np.concatenate([self.history.columns.real, real], 1)
             check_gaps(whole, self.columns, self._windows)
 
         is_dense = bool(real.all())
         tokens = {row: each for row, each in enumerate(counts.tolist()) if each}
         # Only padded steps keep their shapes as sequences grow, which a compiled decode step needs.
         step = self.paged.begin_step(tokens, size if count == 1 and is_dense else None)
-        if size != self.size:
-            self._start(size)
         self._has_gaps = has_gaps
         self._open(step, real, inputs)
         if not is_dense:
@@ -202,7 +201,7 @@ class Batch:
         real = self.read_mask(size, count, mask)
         self._check_rows(size)
         check_gaps(real, 0, self._windows)
-        self._start(size)
+        self.clear(size)
         prompt = self.history.read_prompt(real, inputs)
         try:
             columns = self._match(prompt, most)
@@ -242,9 +241,10 @@ class Batch:
         self.history.keep(columns)
         self.forward_pass.is_open = False
 
-    def clear(self) -> None:
+    def clear(self, size: int = 0) -> None:
+        """Free the rows, and make the batch `size` empty ones."""
         self._keep_rows([])
-        self._start(0)
+        self._start(size)
         self.forward_pass.is_open = False
 
     def remove_columns(self, count: int) -> None:

@@ -148,7 +148,7 @@ class ModelCache(PassCache):
 
     @property
     def batch_size(self) -> int:
-        return self._batch.size or -1
+        return self._batch.size if self._batch.columns else -1
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove `-tokens_to_remove` columns, or keep that many if it is positive."""
