@@ -50,7 +50,7 @@ def keywords(model):
         ("softcap", {"softcap": 3e38}),
         ("softcap", {"softcap": float("nan")}),
         ("sinks", {"sinks": torch.zeros(2)}),
-        ("sinks", {"sinks": torch.zeros(8, dtype=BF16)}),
+        ("sinks", {"sinks": torch.zeros(8, dtype=torch.float64)}),
         ("query_starts", {"query_starts": torch.tensor([0, 2])}),
         ("out", {"out": torch.zeros(2, 8, 64)}),
         ("out", {"out": torch.zeros(1, 8, 64, dtype=BF16)}),

@@ -96,6 +96,12 @@ def test_ragged_queries_under_any_window(addressing_backend, requests, window, s
     check(addressing_backend, *MODEL.call(lengths, queries, **options))
 
 
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+def test_sinks_may_be_a_models_own_16_bit_weights(addressing_backend, dtype):
+    sinks = (3 * torch.randn(16)).to(dtype)[::2]
+    check(addressing_backend, *MODEL.call([5, 17, 3], sinks=sinks))
+
+
 def test_rows_of_no_request_read_as_empty(addressing_backend):
     op, args, options = MODEL.call([40, 9], [3, 2])
     args[0] = torch.cat([torch.full((1, 8, 64), torch.nan), args[0], torch.ones(3, 8, 64)]).to(BF16)

@@ -55,7 +55,7 @@ def decode(
         window: how many keys a query sees, its own included.
         sink_tokens: how many of the first keys stay visible behind the window.
         softcap: a logit x becomes `softcap * tanh(x / softcap)`.
-        sinks: fp32 [query heads], one more logit with no value.
+        sinks: fp32, fp16 or bf16 [query heads], one more logit with no value.
         query_starts: int32 or int64 [requests + 1]. Request r has the queries
             `query_starts[r]:query_starts[r + 1]`. Without it, each request has one.
         key_factor, value_factor: fp32 of one element, for nvfp4: as given to `write_quantized`.

@@ -158,7 +158,7 @@ def _check_softmax(call: Call, softmax: Softmax, heads: Int) -> None:
     if cap and not 1 / _LARGEST_CAP <= cap <= _LARGEST_CAP:
         raise call.error("softcap", "a number from 2^-32 to 2^32, or None or 0 for no cap", cap)
     if sinks is not None:
-        check_dtype(call, sinks, (torch.float32,))
+        check_dtype(call, sinks, FLOAT_DTYPES)
         if sinks.shape != (heads,):
             raise call.error(sinks.name, f"shape [{heads}]", list(sinks.shape))
 
@@ -191,5 +191,7 @@ def _softmax_params(call: Call, problem: Problem) -> Params:
         "sinks": {
             "address": Pointer(sinks.address if sinks else 0),
             "stride": call.at_run_time(sinks.strides[0] if sinks else 0),
+            "bytes": call.at_run_time(sinks.itemsize if sinks else 0),
+            "is_float16": call.at_run_time(sinks is not None and sinks.dtype == torch.float16),
         },
     }

@@ -23,7 +23,7 @@
 //     .scale              per tensor, head, page or token; see Codec for the 4-bit formats
 //     .has_token_scales   whether the scale can change from one key to the next
 //   softmax_scale, softcap    a cap of 0 is none
-//   sinks                 [query_heads] logits in fp32, or a null address
+//   sinks                 [query_heads] logits in fp32, fp16 or bf16, or a null address
 //   window, sink_tokens, is_causal, chunk    see mask.h
 //   has_tree, tree, tree_stride    [tokens] of 64 bits: the drafts that each query sees
 //   config                on a GPU; see traits.h
@@ -49,7 +49,9 @@ JITKV_DEVICE float to_logit(const auto& p, float score) {
 }
 
 JITKV_DEVICE float sink_logit(const auto& p, int head) {
-  return at<float>(p.sinks.address + head * p.sinks.stride) * kLog2E;
+  char* const address = p.sinks.address + head * p.sinks.stride;
+  if (p.sinks.bytes == 4) return load_float<Format::kFloat32>(address) * kLog2E;
+  return (p.sinks.is_float16 ? load_float<Format::kFloat16>(address) : load_float<Format::kBfloat16>(address)) * kLog2E;
 }
 
 }  // namespace jitkv
