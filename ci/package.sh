@@ -12,8 +12,8 @@ cd "$scratch"
 for source in dist/*.whl "git+file://$checkout"; do
   rm -rf site
   pip install --quiet --no-deps --target site "$source"
-  diff <(git -C "$checkout" ls-files jitkv | sort) \
-    <(cd site && find jitkv -type f -not -name '*.pyc' | sort) || die "$source has other files"
+  diff <(git -C "$checkout" ls-files jitkv jitkv_plugins.py | sort) \
+    <(cd site && find jitkv jitkv_plugins.py -type f -not -name '*.pyc' | sort) || die "$source has other files"
   export PYTHONPATH=$scratch/site JITKV_CACHE_DIR=$scratch/cache
   [[ $(python -c 'import jitkv; print(jitkv.__file__)') == "$scratch"/site/* ]] ||
     die "the checkout hides the installed package"

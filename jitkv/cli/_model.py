@@ -5,6 +5,7 @@ from typing import Any
 
 from ..cache import AttentionLayer, LatentLayer
 from ..prebuild.calls import SCALE_KINDS
+from ..prebuild.engines import BACKENDS
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +13,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", metavar="MODEL", help="a config.json, its folder, or a name on the hub")
     add("--target", help="sm_90, gfx942, gfx950 or cpu (default: the best device present)")
     add("--tensor-parallel", "--tp", type=int, default=1, metavar="RANKS")
+    add(
+        "--engine",
+        choices=BACKENDS,
+        help="for jitkv's back end there; the cache's options take its names and defaults",
+    )
     add("--layout", help="for the ops on your own caches, such as BNHD (default: PagedKVCache's)")
     add("--dtype", help="of keys and queries (default: the config's, else bfloat16)")
     add("--cache-dtype", help="such as float8_e4m3fn, int4 or int8,int4 (default: --dtype)")
@@ -29,7 +35,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The arguments of `jitkv.warm`."""
     names = ("target", "tensor_parallel", "layout", "dtype", "cache_dtype", "page_size", "scales")
-    return {"model": _model(args), **{name: getattr(args, name) for name in names}}
+    options = {name: getattr(args, name) for name in names}
+    return {"model": _model(args), "engine": args.engine, **options}
 
 
 def names_a_model(args: argparse.Namespace) -> bool:

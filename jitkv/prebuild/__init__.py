@@ -32,6 +32,7 @@ def warm(
     page_size: int | None = None,
     scales: str = "tensor",
     progress: bool = False,
+    engine: str | None = None,
 ) -> list[Path]:
     """Builds every kernel that a model needs, `MAX_JOBS` at a time, and returns their paths.
 
@@ -46,12 +47,16 @@ def warm(
     that of keys and queries: by default the config's, and for a CPU float32 too. `cache_dtype`
     defaults to it, and `page_size` to 16.
 
+    With an `engine`, "vllm" or "sglang", the kernels are those of jitkv's back end there, which
+    need not be installed. `layout` and `cache_dtype` then take that engine's names, and they and
+    `page_size` have its defaults.
+
     A config whose shapes are not certain raises ValueError. The shapes that were read are printed
     with `progress`, and otherwise logged at the level INFO.
     """
     options = (tensor_parallel, layout, dtype, cache_dtype, page_size, scales)
     report = print if progress else _log.info
-    return store.build_all(sources_for(model, target, *options, report), progress)
+    return store.build_all(sources_for(model, target, *options, report, engine), progress)
 
 
 def sources_for(
@@ -64,11 +69,13 @@ def sources_for(
     page_size: int | None,
     scales: str,
     report: Callable[[str], object] = _log.info,
+    engine: str | None = None,
 ) -> list[Source]:
     """What `warm` would build. `report` gets the shapes, a line at a time."""
     from ..ops.recording import sources_of
     from .calls import SCALE_KINDS, Engine, cache_object_calls
     from .config import Model, read_model
+    from .engines import BACKENDS
 
     chosen = targets.of_device(targets.best_device()) if target is None else targets.named(target)
     if callable(model):
@@ -83,7 +90,11 @@ def sources_for(
         _check_sizes(layer)
     if scales not in SCALE_KINDS:
         raise ValueError(f"scales must be one of {', '.join(SCALE_KINDS)}, got {scales!r}")
-    if page_size is None:
+    if engine is not None and engine not in BACKENDS:
+        raise ValueError(f"engine must be one of {', '.join(BACKENDS)}, got {engine!r}")
+    if page_size is None and engine:
+        page_size = BACKENDS[engine].default_page_size
+    elif page_size is None:
         page_size = 16 if layout is None or "N" in layouts.parse(layout)[0] else 1
     if not 1 <= page_size <= MAX_PAGE_SIZE:
         raise ValueError(f"page_size must be from 1 to {MAX_PAGE_SIZE}, got {page_size}")
@@ -92,6 +103,8 @@ def sources_for(
     ]
     if dtype is None and not chosen.is_gpu:
         inputs.append(torch.float32)  # in which a CPU runs most models
+    elif dtype is None and engine and inputs == [torch.float32]:
+        inputs = [torch.bfloat16, torch.float16]  # an engine casts such a model to one of them
     share = shapes.shard(tensor_parallel)
     for line in shapes.describe():
         report(line)
@@ -100,6 +113,15 @@ def sources_for(
             report(f"on each of {tensor_parallel} ranks, {line}")
     sources = []
     for input_dtype in dict.fromkeys(inputs):
+        if engine:
+            name = dtype_name(cache_dtype or "auto")
+            report(
+                f"{chosen.arch}: {dtype_name(input_dtype)} in {engine}, with the cache dtype "
+                f"{name} and pages of {page_size}"
+            )
+            backend = BACKENDS[engine](share, chosen, input_dtype, page_size, name, layout, scales)
+            sources += sources_of(backend.calls, chosen)
+            continue
         stored = formats_named("cache_dtype", cache_dtype or input_dtype)
         if scales != "tensor" and (layout is None or not any(one.takes_scales for one in stored)):
             raise ValueError(f"scales {scales!r} need a layout and an 8-bit cache_dtype")
