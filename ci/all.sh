@@ -16,6 +16,7 @@ step ci/install-rocm.sh
 have_nvcc || install_jitkv nvcc
 step ci/package.sh
 step ci/real-model.sh
+step ci/engines.sh
 step env GLOO_SOCKET_IFNAME=lo "$VENV/bin/python" -m torch.distributed.run --nproc-per-node 2 \
   --master-addr 127.0.0.1 --local-addr 127.0.0.1 examples/disaggregated.py
 step ci/test.sh -m slow

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Installs vLLM and SGLang in a venv of their own, and tests jitkv's back ends in them on the CPU.
+source "$(dirname "$0")/common.sh"
+[[ ! -x $VENV/bin/python ]] || PYTHON=${PYTHON:-$VENV/bin/python} # lends its torch
+export PIP_COMPILE=0 # compiling every module would take minutes; few are imported
+VENV=${ENGINES_VENV:-$TOOLCHAINS/engines}
+install_jitkv
+# The engines come without their requirements, which are gigabytes of GPU libraries and two torches.
+pip install --quiet --disable-pip-version-check -r tests/engines/requirements.txt
+pip install --quiet --disable-pip-version-check --no-deps -r tests/engines/requirements-no-deps.txt
+unset PYTHONDONTWRITEBYTECODE # each of the engines' processes imports thousands of modules
+export OMP_NUM_THREADS=1
+python -m pytest -q -n "${WORKERS:-2}" --dist loadfile tests/engines "$@"

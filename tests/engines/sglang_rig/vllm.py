@@ -1,0 +1,1 @@
+raise ImportError("hidden: SGLang would spend seconds on importing vLLM")
