@@ -1,0 +1,1 @@
+"""Times the whole vLLM engine with several attention back ends: `python -m jitkv.bench.vllm`."""
