@@ -90,6 +90,13 @@ def wide(problem: Problem, target: Target) -> Config:
     )  # fmt: skip
 
 
+def _converts_long(problem: Problem, rows: int) -> bool:
+    """Whether instructions bound the main loop, and registers allow more warps to hide them."""
+    if problem.is_sparse:
+        return rows == 16 and bool(problem.key.cache.scale_block)
+    return rows == 8 and all(p.cache.packing > 1 and p.head_dim <= 128 for p in problem.parts)
+
+
 def mma(problem: Problem, target: Target) -> Config:
     team = dim_warps(problem) or 1
     if target.platform == "hip":
@@ -108,19 +115,20 @@ def mma(problem: Problem, target: Target) -> Config:
     output_bytes = heads * queries * (problem.value.head_dim // team + 4) * 4
     score_bytes = 2 * rows * _TILE_KEYS * 4 if team > 1 else 0
     budget = (shared_kib - _OTHER_USES_KIB) * 1024
-    for warps in (8, 4):
+    # The constants from here on were timed on an H100.
+    for warps in (12, 8, 4) if _converts_long(problem, rows) else (8, 4):
         block_tiles = math.gcd(head_tiles, warps // team, 2)
         query_bytes = block_tiles * rows * problem.key.head_dim * 2 if rows == 32 else 0
         ring_bytes = (budget - query_bytes) // warps - score_bytes
         if ring_bytes >= max(2 * stage_bytes, output_bytes):
             break
-    # The constants from here on were timed on an H100.
-    most_stages = 4 if stage_bytes < 8192 and not problem.is_latent else 3
-    stages = min(ring_bytes // stage_bytes, 8 if _has_four_bits(problem) else most_stages)
+    # Filling a deeper ring delays the first product by more than it saves.
+    stages = min(ring_bytes // stage_bytes, 3 if stage_bytes < 4096 or problem.is_sparse else 2)
     kv_warps = warps // team // block_tiles
+    least_range = min(kv_warps, 8 // block_tiles) if team == 1 else 2
     return Config(
         rows, heads, queries, block_tiles, kv_warps, team, stages, occupancy=1,
-        tile_cost=4 if team == 1 else 0, least_range=kv_warps if team == 1 else 2,
+        tile_cost=4 if team == 1 else 0, least_range=least_range,
         shared_kib=shared_kib, combine_loads=9 if head_tiles == block_tiles else 5,
     )  # fmt: skip
 

@@ -73,25 +73,39 @@ def _suits_tma(part: Cached) -> bool:
     )
 
 
+def _sm90_warpgroups(key_dim: int, value_dim: int, loader: str) -> tuple[int, int, int]:
+    """The rows, the keys of a step and the producer's registers, as timed on an H100.
+
+    More consumers hide each other's softmax and share each conversion, but take more registers.
+    """
+    if value_dim > 128 or key_dim > 192:
+        return 128, 64, 104 if loader == "converts" else 72
+    if loader == "converts":
+        return 192, 64, 104
+    if loader == "copies":
+        return 128, 128, 72
+    return (256, 96, 32) if key_dim == value_dim == 64 else (192, 128, 32)
+
+
 def sm90(problem: Problem, target: Target) -> Sm90Config:
     parts = problem.parts
     key_dim, value_dim = (math.ceil(part.head_dim / 64) * 64 for part in parts)
-    uses_tma = all(map(_suits_tma, parts))
-    # More consumers hide each other's softmax, but leave the producer only the registers for TMA.
-    rows = 128 if not uses_tma or value_dim > 128 else 256 if key_dim == value_dim == 64 else 192
-    room = (_SM90_SHARED_KIB - 1) * 1024 - rows * key_dim * 2
     # A group is two tiles of keys, and each operand has two warps.
     groups = [(2 * tile_bytes(part) + 255) // 128 * 128 if converts(part) else 0 for part in parts]
-    is_roomy = value_dim <= 128 and room >= 128 * (key_dim + value_dim) * 4 + 4 * sum(groups)
-    step_keys = 96 if rows == 256 else 128 if is_roomy else 64
+    loader = "converts" if any(groups) else "tma" if all(map(_suits_tma, parts)) else "copies"
+    rows, step_keys, producer_registers = _sm90_warpgroups(key_dim, value_dim, loader)
+    room = (_SM90_SHARED_KIB - 1) * 1024 - rows * key_dim * 2
+    if room < 2 * step_keys * (key_dim + value_dim) * 2:
+        step_keys = 64
     stage_bytes = step_keys * (key_dim + value_dim) * 2
-    stages = 2 if any(groups) else min(room // stage_bytes, 4)
+    stages = min((room - 2 * sum(groups)) // stage_bytes, 3 if any(groups) else 4)
     lookahead = (room - stages * stage_bytes) // (2 * sum(groups) or 1)
     heads = math.ceil(problem.group_heads / math.ceil(problem.group_heads / rows))
     return Sm90Config(
         rows, heads, rows // heads, step_keys, stages,
         cached_keys=_SM90_L2_BYTES // sum(part.row_bytes for part in parts),
-        shared_kib=_SM90_SHARED_KIB, light_cost=0.65 if rows == 128 else 0.45, uses_tma=uses_tma,
+        shared_kib=_SM90_SHARED_KIB, light_cost=0.65 if rows == 128 else 0.45,
+        uses_tma=loader == "tma", overlaps=rows == 128 and loader != "converts",
         key_staging_bytes=lookahead * groups[0], value_staging_bytes=lookahead * groups[1],
-        overlaps=rows == 128, producer_registers=72 if rows == 128 else 32,
+        producer_registers=producer_registers,
     )  # fmt: skip

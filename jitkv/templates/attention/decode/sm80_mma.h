@@ -58,6 +58,7 @@ class Sm80Mainloop {
   }
 
   JITKV_DEVICE void prepare_query() {
+    if (CodecOf<Key>::kIsInt4 && !kParksQuery && !has_tiles_) return;  // a rotation takes long
     JITKV_UNROLL
     for (int n = 0; n < kFragments; ++n) {
       const float factor = query_[n].template prepare<1>();
@@ -77,6 +78,7 @@ class Sm80Mainloop {
   JITKV_DEVICE void fetch(typename T::KvSource& source, int step) {
     if (step < source.num_tiles()) {
       const auto tile = source.tile(step);
+      has_tiles_ = true;
       Stage& stage = ring_.stages[filling_];
       sync_warp();  // every lane has finished with the stage's last tile
       constexpr L2 kHint = T::kGroupTiles == 1 && !P::is_sparse ? L2::kReadOnce : L2::kWholeLine;
@@ -148,6 +150,7 @@ class Sm80Mainloop {
   // O = H (P @ Y)
   JITKV_DEVICE void rotate_output(float (&output)[kLaneRows][kLaneDims]) const {
     static_assert(T::kDimWarps == 1, "a rotation needs the whole row");
+    if (!has_tiles_) return;
     JITKV_UNROLL
     for (auto& row : output) {
       hadamard<hadamard_order(T::kValueDims), 4, 8, 4>(row);
@@ -190,6 +193,7 @@ class Sm80Mainloop {
   WarpStorage& ring_;
   BlockStorage& block_;
   uint32_t filling_ = 0;
+  bool has_tiles_ = false;
   KeyQuery query_[kFragments];
   RopeQuery query_rope_[kFragments];
   float factors_[kLaneRows], rope_factors_[kLaneRows];

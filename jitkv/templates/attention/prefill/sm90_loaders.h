@@ -188,6 +188,8 @@ template <class T, class Operand, class Tile>
 struct CopyLoader : LoaderBase<T, Operand, Tile> {
   static constexpr uint32_t kArrivals = 2 * (kWarpSize + 1), kWarps = 2;
   static constexpr bool kNeedsFence = true;
+  static_assert(kBytes<kFormatOf<Operand>> == 2 && !Operand::is_transposed && !kIsPacked<Operand>,
+                "any other cache needs room for staging");
 
   JITKV_DEVICE void load(const KvSplit& split, uint32_t kv_head, auto describe) {
     KeyGroups<T, Operand> groups(this->p, split, this->warp, this->lane);

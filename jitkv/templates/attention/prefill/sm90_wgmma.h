@@ -27,6 +27,7 @@ void prefill_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink error
   wait_for_previous_kernel(workspace.state, p);
   // Attention writes no table and no page, and what came before it has ended.
   release_next_kernel();
+  if (kReadsPrefixes<typename T::Params> && load_index(p.starts, p.requests) == 0) return;  // nothing is shared
   T::Scheduler::run(p, errors, workspace, shared.scheduler, shared.queue, warp);
   if (warp < 4) {
     setmaxnreg_dec<kProducerRegisters>();
