@@ -299,3 +299,24 @@ def test_two_streams_at_once_give_the_same_bits(gpu):
     torch.cuda.synchronize()
     for expected, results in zip(alone, outs, strict=True):
         assert all(torch.equal(out, expected) for out in results)
+
+
+@pytest.mark.parametrize("queries", [None, [30, 2]], ids=["decode", "prefill"])
+def test_graphs_of_one_stream_replay_side_by_side(gpu, queries):
+    """More graphs than one batch of counters serves, and then as many on the counters they leave."""
+    args, options = moved(MODEL.call([9000, 400], queries, "attend")[1:], gpu.device)
+    expected, streams = jitkv.attend(*args, **options), [torch.cuda.Stream() for _ in range(4)]
+    for _ in range(2):
+        graphs, outs = [torch.cuda.CUDAGraph() for _ in range(40)], []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(streams[0]):
+            for graph in graphs:
+                graph.capture_begin()
+                outs.append(jitkv.attend(*args, **options))
+                graph.capture_end()
+        for index, graph in enumerate(graphs * 3):
+            with torch.cuda.stream(streams[index % 4]):
+                outs[index % 40].zero_()
+                graph.replay()
+        torch.cuda.synchronize()
+        assert all(torch.equal(out, expected) for out in outs)
