@@ -31,7 +31,7 @@ def pytest_addoption(parser):
         choices=simulator.ARCHS,
         help="run only the GPU's tests, on this simulated chip",
     )
-    group.addoption("--processors", type=int, default=6, help="of the simulated SM90")
+    group.addoption("--processors", type=int, default=6, help="of a simulated chip")
     group.addoption("--schedule", type=int, default=0, help="seeds the order of simulated warps")
 
 
@@ -116,6 +116,12 @@ def gpu(request):
 def sm_90(request):
     """The simulated SM90, with or without a GPU."""
     with using("sm_90", request.config) as backend:
+        yield backend
+
+
+@pytest.fixture
+def gfx942(request):
+    with using("gfx942", request.config) as backend:
         yield backend
 
 

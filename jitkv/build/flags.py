@@ -9,6 +9,8 @@ from .render import Source
 _HOST = ("-fvisibility=hidden", "-fno-strict-aliasing")
 # Products are rounded on their own, as torch rounds them; masked selects may vectorise.
 _CPU_MATH = ("-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno")
+# Both make attention spill: floats copied into aligned pairs, and constants kept across loops.
+_HIP = ("-std=c++20", "-O3", "-fno-slp-vectorize", "-mllvm", "-disable-machine-licm")
 # Parsing torch's headers is most of a first call. It is 15% shorter with no garbage collection
 # in GCC, and in torch's own standard. That is C++17 for torch 2.11, so the dispatcher keeps to it.
 _DISPATCHER = ("-O2", "-DNDEBUG", "--param=ggc-min-heapsize=1000000")
@@ -30,9 +32,7 @@ def flags_for(source: Source) -> Flags:
     if target.platform == "hip":
         # Among the host flags an architecture replaces torch's list; among the others it adds.
         lines = ("-gline-tables-only",) if settings.debug() else ()
-        return Flags(
-            (f"--offload-arch={target.arch}",), ("-std=c++20", "-O3", *_HOST, *lines), link
-        )
+        return Flags((f"--offload-arch={target.arch}",), (*_HIP, *_HOST, *lines), link)
     number = target.arch.removeprefix("sm_") + ("a" if target.arch == "sm_90" else "")
     device = (
         "-std=c++20",

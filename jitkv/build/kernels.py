@@ -14,7 +14,7 @@ HEADERS = {
         "cuda": "attention/decode/sm80_mma.h",
         "hip": "attention/decode/gfx9_mfma.h",
     },
-    "prefill": {"cuda": "attention/prefill/sm90_wgmma.h"},
+    "prefill": {"cuda": "attention/prefill/sm90_wgmma.h", "hip": "attention/prefill/gfx9_mfma.h"},
     "find_prefixes": {"all": "attention/prefixes/find.{}.h"},
     "merge_prefixes": dict.fromkeys(("cuda", "hip"), "attention/prefixes/merge.h"),
     "decode_wide": {"cuda": "attention/decode/sm90_mla.h"},

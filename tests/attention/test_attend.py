@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jitkv
 from jitkv import reference
+from tests import simulator
 from tests.attention.batches import (
     BF16,
     E4M3,
@@ -86,6 +87,13 @@ def check_model(backend, model, lengths, queries):
 def test_mixed_step(backend, name):
     few_rows = backend.is_simulated and EVERYWHERE[name].heads > 8
     check_model(backend, EVERYWHERE[name], LENGTHS, [min(q, 5 if few_rows else q) for q in QUERIES])
+
+
+@pytest.mark.parametrize("processors", [1, 304])
+def test_mixed_step_on_an_amd_chip_of_another_size(gfx942, processors):
+    with simulator.chip(processors, seed=processors):
+        check(gfx942, *attend(MODEL, [*LENGTHS, 2000], [*QUERIES, 3]))
+        check(gfx942, *MODEL.call([*LENGTHS, 9000]))
 
 
 @pytest.mark.parametrize("name", [*EVERYWHERE, *ON_A_GPU])

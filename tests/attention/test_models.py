@@ -85,6 +85,12 @@ def test_model_on_the_simulated_sm_90(sm_90, name):
     check_model(sm_90, name, (EVERYWHERE | ON_A_GPU)[name], [5, 0, 603, 16, 1, 100])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in ON_A_GPU if "mla" in name])
+def test_latent_model_on_a_simulated_amd_chip(gfx942, name):
+    check_model(gfx942, name, ON_A_GPU[name], [5, 0, 603, 16, 1, 100])
+
+
 @pytest.mark.parametrize("processors", [1, 2, 70])
 @pytest.mark.parametrize("name", ["llama", "mla, 100 heads"])
 def test_model_on_a_chip_of_another_size(sm_90, name, processors):

@@ -20,6 +20,13 @@ class Kernel:
     instructions: list[str]
 
 
+@dataclass(frozen=True)
+class AmdKernel(Kernel):
+    addresses: list[int]  # of the instructions
+    registers: int  # vector ones, the accumulators included
+    scalar_spills: int  # registers, which go to the lanes of a vector register
+
+
 def _search_path():
     wheels = [str(folder) for root in sys.path for folder in Path(root).glob("nvidia/cu1?/bin")]
     return os.pathsep.join([*wheels, os.environ["PATH"], *map(str, _toolkit_folders())])
@@ -78,8 +85,12 @@ def hip_kernels(library, arch, scratch):
         fields = dict(re.findall(r"^    \.(\w+):\s+(\S+)$", note, re.MULTILINE))
         assert fields["wavefront_size"] == "64"
         spilled = int(fields["private_segment_fixed_size"]) + 4 * int(fields["vgpr_spill_count"])
-        instructions = re.findall(r"^\t(.*?)\s*//", code[fields["name"]], re.MULTILINE)
-        yield Kernel(fields["name"], spilled, int(fields["group_segment_fixed_size"]), instructions)
+        lines = re.findall(r"^\t(.*?)\s*// (\w+):", code[fields["name"]], re.MULTILINE)
+        yield AmdKernel(
+            fields["name"], spilled, int(fields["group_segment_fixed_size"]),
+            [line for line, _ in lines], [int(address, 16) for _, address in lines],
+            int(fields["vgpr_count"]), int(fields["sgpr_spill_count"]),
+        )  # fmt: skip
 
 
 def accesses_before_the_wait(instructions):

@@ -13,6 +13,9 @@ from jitkv import AttentionLayer, LatentLayer
 from jitkv.ops.recording import sources_of
 from jitkv.prebuild.calls import SCALE_KINDS, Engine
 from jitkv.prebuild.config import Model
+from tests.attention import batches
+from tests.attention.batches import E4M3, E5M2, FNUZ, FP16
+from tests.oracle import moved
 
 INPUTS = (torch.bfloat16, torch.float16, torch.bfloat16, torch.float32, torch.float16)
 LAYOUTS = ("BNHD", "BHN(2D)", "BHDNd,BHDN", "BHDNd,BHNDn")
@@ -84,7 +87,45 @@ def _entries():
     return entries
 
 
-ENTRIES = _entries()
+def _attention(kernel, model):
+    def calls():
+        op, *call = model.call([20], [2], "attend") if kernel == "prefill" else model.call([20])
+        args, keywords = moved(call, "meta")
+        getattr(torch.ops.jitkv, op)(*args, **keywords)
+
+    return calls, [kernel], 0
+
+
+def _amd_entries():
+    model, by_token = batches.Model, ("token", "token")
+    llama = functools.partial(model, 32, 8, 128)
+    prefills = {
+        "bfloat16": llama(),
+        "256": model(8, 4, 256, dtype=FP16),
+        "40": model(71, 1, 40, page_size=7),
+        "fnuz": llama(cache=FNUZ, scales=("tensor", "head")),
+        "e4m3": model(4, 4, 192, 128, cache=E4M3, scales=("token", "page")),
+        "e5m2": model(cache=E5M2, page_size=1, scales=by_token),
+    }
+    both = {
+        "x-packed": llama(layout=LAYOUTS[2]),
+        "shuffled": llama(layout=LAYOUTS[3], page_size=64, cache=FNUZ, scales=by_token),
+        "inline-scales": llama(cache=torch.int8, scales=by_token, layout="BNHD,BNHD"),
+    }
+    mla = functools.partial(model, kv_heads=1, width=576, value_width=512, layout="BND")
+    decodes = {
+        "mla-128": mla(128, page_size=64),
+        "mla-32": mla(32, page_size=1),
+        "80": model(6, 2, 80, page_size=24),
+    }
+    return {
+        f"{kernel}-{name}": _attention(kernel, one)
+        for kernel, models in (("prefill", prefills | both), ("decode", decodes | both))
+        for name, one in models.items()
+    }
+
+
+ENTRIES, AMD_ENTRIES = _entries(), _amd_entries()
 # Each kernel once or twice, for the targets that only have to build.
 FEW = ("BNHD-bfloat16-same-tensor", "BHN(2D)-bfloat16-float8_e4m3fn-page", "latent-fp8_ds_mla")
 
@@ -92,10 +133,12 @@ FEW = ("BNHD-bfloat16-same-tensor", "BHN(2D)-bfloat16-float8_e4m3fn-page", "late
 @functools.cache
 def sources(name, target):
     """Fails if the entry's calls do not launch a kernel that it names."""
-    calls, kernels, variant = ENTRIES[name]
+    calls, kernels, variant = (ENTRIES | AMD_ENTRIES)[name]
     recorded, chosen = sources_of(calls, target), []
     for kernel in kernels:
         if kernel == "decode_wide" and target.arch != "sm_90":
+            kernel = "decode"
+        if kernel == "decode_plain" and target.platform == "hip" and "-float32-" not in name:
             kernel = "decode"
         variants = [source for source in recorded if source.name == kernel]
         assert variants, f"{name} does not launch {kernel}"

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from torch.utils.hipify import hipify_python
@@ -14,7 +15,7 @@ from jitkv.build.kernels import HEADERS
 from jitkv.build.render import TEMPLATES, Source
 from jitkv.build.target import Target
 from jitkv.ops.attention import configs
-from tests.build import binaries, matrix
+from tests.build import amd, binaries, matrix
 
 SHARED_KIB = {"gfx942": 64, "gfx950": 160}  # NVIDIA's compiler refuses more than its chips have
 WIDE_LOAD = {
@@ -74,8 +75,10 @@ def check_waits(kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", matrix.ENTRIES)
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [*product(["sm_90", *SHARED_KIB], matrix.ENTRIES), *product(SHARED_KIB, matrix.AMD_ENTRIES)],
+)
 def test_the_matrix(arch, name, tmp_path):
     chosen = buildable(arch)
     for source in matrix.sources(name, chosen):
@@ -87,13 +90,15 @@ def test_the_matrix(arch, name, tmp_path):
                 assert kernel.shared_bytes <= SHARED_KIB[arch] * 1024
             else:
                 check_waits(kernel)
+        if chosen.platform == "hip":
+            amd.check(source, kernels)
         code = "\n".join(line for kernel in kernels for line in kernel.instructions)
         check_wide_accesses(name, source, code)
         if chosen.platform == "cuda" and source.name == "write":
             # A load that sinks behind the test of the slot costs half a microsecond.
             assert not re.search(r"LDG\S*128", code[code.rindex("PREEXIT") :])
             assert not re.search("^PREEXIT", code, re.MULTILINE), "JITKV_PDL=0 must hold it back"
-        if source.name in ("decode", "decode_wide"):
+        if source.name in ("decode", "decode_wide", "prefill"):
             assert re.search(MATRIX_INSTRUCTION[chosen.platform], code)
 
 
@@ -122,7 +127,8 @@ def test_other_nvidia_chips_build(arch, name, tmp_path):
 
 
 def all_sources(chosen):
-    return [source for name in matrix.ENTRIES for source in matrix.sources(name, chosen)]
+    names = matrix.ENTRIES | (matrix.AMD_ENTRIES if chosen.platform == "hip" else {})
+    return [source for name in names for source in matrix.sources(name, chosen)]
 
 
 def test_every_kernel_is_in_the_matrix():

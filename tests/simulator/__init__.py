@@ -62,7 +62,7 @@ def device_address(tensor):
 
 @contextlib.contextmanager
 def chip(processors=6, seed=0):
-    """Sets an SM90's count of multiprocessors, and the seed of the order in which warps run."""
+    """Sets the chip's count of multiprocessors, and the seed of the order in which warps run."""
     runtime = compiler.runtime()
     processors = runtime.simulator_exchange_processors(processors)
     seed = runtime.simulator_exchange_seed(seed)

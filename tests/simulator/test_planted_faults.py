@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jitkv
-from tests.attention.batches import check
+from tests.attention.batches import Model, check
 from tests.attention.test_models import ON_A_GPU
 from tests.conftest import Backend
 from tests.oracle import assert_matches_reference, marked
@@ -63,6 +63,16 @@ def test_an_out_of_bounds_store_is_caught():
         pytest.raises(RuntimeError, match="out-of-bounds store"),
     ):
         write_rows_that_span_a_wave()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["decode", "attend"])
+def test_stale_values_that_amds_kernels_do_not_clear_are_caught(op):
+    with (
+        planting("values.words[1] & kept.words[1]", "values.words[1]"),
+        pytest.raises(AssertionError, match="wrong rows"),
+    ):
+        check(Backend("gfx942"), *Model().call([18], [2], op))
 
 
 def slow(*values):

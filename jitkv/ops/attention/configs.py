@@ -70,7 +70,7 @@ def dim_warps(problem: Problem) -> int | None:
     return None
 
 
-def _q_tile(problem: Problem, step: int, most: int) -> tuple[int, int, int]:
+def q_tile(problem: Problem, step: int, most: int) -> tuple[int, int, int]:
     """A Q tile's rows (a multiple of `step`), heads and queries."""
     heads = math.ceil(problem.group_heads / math.ceil(problem.group_heads / most))
     queries = min(most // heads, _TUNED_QUERIES) if problem.packs_queries else 1
@@ -78,13 +78,13 @@ def _q_tile(problem: Problem, step: int, most: int) -> tuple[int, int, int]:
 
 
 def plain(problem: Problem, target: Target) -> Config:
-    tile = _q_tile(problem, 1, 4 if max(problem.key_dim, problem.value.head_dim) <= 640 else 1)
+    tile = q_tile(problem, 1, 4 if max(problem.key_dim, problem.value.head_dim) <= 640 else 1)
     return Config(*tile, 1, 4, 1, stages=1, occupancy=4, tile_cost=2, least_range=4)
 
 
 def wide(problem: Problem, target: Target) -> Config:
     return Config(
-        *_q_tile(problem, 64, 64), block_tiles=1, kv_warps=4, dim_warps=2, stages=2, occupancy=1,
+        *q_tile(problem, 64, 64), block_tiles=1, kv_warps=4, dim_warps=2, stages=2, occupancy=1,
         tile_cost=8, least_range=1, shared_kib=_SHARED_KIB[target.arch], granularity_bits=2,
         combine_loads=9, combine_quads=4,
     )  # fmt: skip
@@ -99,17 +99,12 @@ def _converts_long(problem: Problem, rows: int) -> bool:
 
 def mma(problem: Problem, target: Target) -> Config:
     team = dim_warps(problem) or 1
-    if target.platform == "hip":
-        # A team meets at the block's one barrier, so such a block has only one.
-        kv_warps = 4 if team == 1 else 1
-        return Config(*_q_tile(problem, 16, 16), 1, kv_warps, team, 2, 2, 2 * kv_warps, 4)
-
     shared_kib = _SHARED_KIB.get(target.arch, _OTHER_SHARED_KIB)
     is_wide = problem.key_dim > team * 144
     most_rows = 16 if is_wide or shared_kib < 128 or _has_four_bits(problem) else 32
     if problem.value.head_dim > team * _WARP_VALUE_DIMS:
         most_rows = 8
-    rows, heads, queries = _q_tile(problem, 8, most_rows)
+    rows, heads, queries = q_tile(problem, 8, most_rows)
     head_tiles = problem.key.cache.heads * math.ceil(problem.group_heads / heads)
     stage_bytes = sum(tile_bytes(part, team) for part in problem.parts) + 128
     output_bytes = heads * queries * (problem.value.head_dim // team + 4) * 4

@@ -11,7 +11,7 @@ from ...build.target import Target
 from ...formats import LARGEST, LATENT_DIM, ROPE_DIM, dtype_name
 from ...layout import FOUR_BIT_DTYPES
 from ..planning import Call
-from . import configs, prefill_configs
+from . import amd_configs, configs, prefill_configs
 from .problem import Feature, Problem
 from .requests import MAX_COUNT
 
@@ -40,10 +40,13 @@ def _operands_refusal(problem: Problem, target: Target) -> str | None:
     dtype = problem.batch.query.dtype
     if dtype == torch.float32:
         return "the query is float32"
-    for part in problem.parts:
-        cache, may_be_transposed = part.cache, part is problem.value and not problem.is_latent
+    for cache in (part.cache for part in problem.parts):
         if cache.dtype not in (dtype, *LARGEST, *FOUR_BIT_DTYPES):
             return f"the query is {dtype_name(dtype)} and the cache {dtype_name(cache.dtype)}"
+    if target.platform == "hip":
+        return amd_configs.cache_refusal(problem)
+    for part in problem.parts:
+        cache, may_be_transposed = part.cache, part is problem.value and not problem.is_latent
         if part.is_transposed and (
             not may_be_transposed or cache.packing > 1 or cache.dim.inner > 1
         ):
@@ -54,7 +57,7 @@ def _operands_refusal(problem: Problem, target: Target) -> str | None:
             return "a 4-bit head does not have 64, 128, 192 or 256 dims"
         if (scales := part.scale.blocks) and (scales.alignment(scales.dim) | scales.dim.run(1)) & 3:
             return "nvfp4's scales are not contiguous and aligned to 4 bytes"
-    return _plain_rows_refusal(problem) if target.platform == "hip" else None
+    return None
 
 
 def _plain_rows_refusal(problem: Problem) -> str | None:
@@ -87,8 +90,8 @@ def _decode_refusal(problem: Problem, target: Target) -> str | None:
 
 def _prefill_refusal(problem: Problem, target: Target) -> str | None:
     batch = problem.batch
-    if target.arch != "sm_90" or problem.is_latent:
-        return "it is for separate K and V on SM90"
+    if (target.arch != "sm_90" and target.platform != "hip") or problem.is_latent:
+        return "it is for separate K and V, on SM90 and AMD"
     if not problem.expects_prefills:
         return "the requests have few queries"
     for part in problem.parts:
@@ -126,13 +129,21 @@ TUNED = (
     Kernel("decode_wide", _wide_refusal, configs.wide, frozenset(), vector=8),
     Kernel("decode", _decode_refusal, configs.mma, vector=8, scales_whole_blocks=True),
 )
+TUNED_ON_AMD = (
+    Kernel("prefill", _prefill_refusal, amd_configs.prefill, vector=8, compiles_mask_in=False),
+    Kernel("decode", _decode_refusal, amd_configs.decode, vector=8, scales_whole_blocks=True),
+)
 PLAIN = Kernel("decode_plain", configure=configs.plain)
+
+
+def _tuned(target: Target) -> tuple[Kernel, ...]:
+    return TUNED_ON_AMD if target.platform == "hip" else TUNED
 
 
 def choose(call: Call, problem: Problem) -> Kernel:
     if not call.target.is_gpu:
         return CPU
-    for kernel in TUNED:
+    for kernel in _tuned(call.target):
         if (reason := kernel.why_not(problem, call.target)) is None:
             return kernel
     # The last of the tuned kernels takes the most, so its reason is the one to act on.
@@ -144,7 +155,7 @@ def can_prefill(call: Call, problem: Problem) -> bool:
     """Whether there is a prefill kernel for the problem's query and cache."""
     ragged = replace(problem.batch, query_starts=problem.batch.seq_lens)
     prefill = replace(problem, batch=ragged, is_any_mix=True)
-    kernels = [kernel for kernel in TUNED if kernel.name == "prefill"]
+    kernels = [kernel for kernel in _tuned(call.target) if kernel.name == "prefill"]
     return any(kernel.why_not(prefill, call.target) is None for kernel in kernels)
 
 

@@ -41,16 +41,17 @@ struct alignas(64) Fp16Partial {
   Denominator denominators[kLines];
   float scales[kLines * T::kDimWarps];
 
-  // For a row whose `values` lie in kLanes neighbouring lanes, and are yet to be multiplied by
+  // For a row whose `values` lie in kLanes lanes, kStride apart, and are yet to be multiplied by
   // `normaliser`. Stores its scale, and returns what brings the values near the top of fp16's
   // range.
-  template <int kLanes, int kCount>
+  template <int kLanes, int kStride = 1, int kCount>
   JITKV_DEVICE float fit(const float (&values)[kCount], float normaliser, int index, bool stores) {
     constexpr uint32_t kTopExponent = 14, kOne = 127 << 23;
     float largest = 0x1p-100f;
     JITKV_UNROLL
     for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, fabsf(values[i]));
-    const uint32_t power = (float_bits(max_over_lanes<kLanes>(largest)) & kInfinityBits) - (kTopExponent << 23);
+    const uint32_t power =
+        (float_bits(max_over_lanes<kLanes, kStride>(largest)) & kInfinityBits) - (kTopExponent << 23);
     if (stores) scales[index] = bits_float(power) * normaliser;
     return bits_float(2 * kOne - power);
   }

@@ -8,15 +8,18 @@ constexpr int kStepBytes = kTeamThreads * kVectorBytes;
 constexpr int kChunkBytes = kLoadsInFlight * kStepBytes;
 constexpr int kSizes = 2;
 
+// By value: a choice between two elements becomes an index, which takes their array out of the registers.
+JITKV_DEVICE uint32_t either(bool is_first, uint32_t first, uint32_t second) { return is_first ? first : second; }
+
 // The 16 bytes that start `skew` bytes into two neighbouring vectors.
 JITKV_DEVICE Vector realign(const Vector& low, const Vector& high, uint32_t skew) {
   uint32_t words[8];
   JITKV_UNROLL
   for (int i = 0; i < 8; ++i) words[i] = i < 4 ? low.words[i % 4] : high.words[i % 4];
   JITKV_UNROLL
-  for (int i = 0; i < 6; ++i) words[i] = skew & 8 ? words[i + 2] : words[i];
+  for (int i = 0; i < 6; ++i) words[i] = either(skew & 8, words[i + 2], words[i]);
   JITKV_UNROLL
-  for (int i = 0; i < 5; ++i) words[i] = skew & 4 ? words[i + 1] : words[i];
+  for (int i = 0; i < 5; ++i) words[i] = either(skew & 4, words[i + 1], words[i]);
   Vector vector;
   JITKV_UNROLL
   for (int i = 0; i < 4; ++i) vector.words[i] = (uint64_t(words[i + 1]) << 32 | words[i]) >> skew % 4 * 8;

@@ -24,6 +24,7 @@ JITKV_DEVICE void write_token(const Params& p, FaultSink errors, RowThread me, u
   const int64_t slot = load_index(p.slots, token);
   key.load(p, p.key, me, token);
   value.load(p, p.value, me, token);
+  issue_loads();
   if (p.releases_early) release_next_kernel();  // again, only because no load sinks past it to behind the slot's test
 
   // 2. Scales.

@@ -22,6 +22,7 @@ struct Launch {
   const void* closure;
 };
 void launch(const Launch&);
+int processors();
 
 // CUDA and HIP share these codes. The message of the last failure stays until the next one.
 enum Error { kSuccess = 0, kInvalidValue = 1, kInvalidConfiguration = 9, kLaunchFailure = 719 };

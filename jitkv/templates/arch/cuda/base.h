@@ -65,6 +65,9 @@ JITKV_DEVICE void prefetch(char* address) {
 #endif
 }
 
+// Here release_next_kernel() already keeps loads from moving towards their use.
+JITKV_DEVICE void issue_loads() {}
+
 JITKV_DEVICE void release_next_kernel() {
 #if JITKV_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

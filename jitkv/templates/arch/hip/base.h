@@ -18,7 +18,10 @@ constexpr int kWarpSize = 64;
 // Every lane of the warp must reach these.
 JITKV_DEVICE uint32_t shuffle_xor(uint32_t x, int mask) { return __shfl_xor(x, mask); }
 JITKV_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor(x, mask); }
-JITKV_DEVICE uint32_t shuffle(uint32_t x, int lane) { return __shfl(x, lane); }
+// From a fixed lane, this instruction tells the compiler that the result is uniform.
+JITKV_DEVICE uint32_t shuffle(uint32_t x, int lane) {
+  return __builtin_constant_p(lane) ? __builtin_amdgcn_readlane(x, lane) : __shfl(x, lane);
+}
 JITKV_DEVICE float shuffle(float x, int lane) { return __shfl(x, lane); }
 JITKV_DEVICE uint64_t ballot(bool vote) { return __ballot(vote); }
 JITKV_DEVICE int lowest_lane(uint64_t votes) { return __builtin_ctzll(votes); }
@@ -35,6 +38,12 @@ template <class Argument>
 JITKV_DEVICE void wait_for_previous_kernel(const void*, const Argument&) {}
 JITKV_DEVICE void prefetch(char*) {}
 JITKV_DEVICE void release_next_kernel() {}
+
+// The loads before this start here. The compiler would otherwise move them towards their use.
+JITKV_DEVICE void issue_loads() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_sched_barrier(0);
+}
 
 template <>
 struct Hardware<Format::kFloat16> {

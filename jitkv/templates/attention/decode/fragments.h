@@ -22,7 +22,7 @@ struct QueryFragment {
     for_each_run<F, kDims>(quarter, [&](int step, uint32_t dim, auto dims) {
       constexpr int kRun = decltype(dims)::value, kAccess = lesser<int>(Query::access, kRun);
       Pack<Query::format, kRun> run;
-      if (exists) {
+      if (exists && (T::Key::head_dim % 16 == 0 || dim < T::Key::head_dim)) {
         run = run.template load<kAccess>([&](int i) { return start + (dim + i) * p.query.dim_stride; });
       }
       JITKV_UNROLL

@@ -1,9 +1,9 @@
-// The decode main loop on AMD, one tile ahead in registers. It computes S^T = K @ Q^T and
-// O^T = V^T @ P^T. An MFMA's result is laid out as its right operand is, so P needs no
-// transposition.
+// The decode main loop on AMD. Each warp keeps several tiles in flight, in a ring of registers. An MFMA's
+// result is laid out as its right operand is, so P needs no transposition.
 #pragma once
-#include "attention/decode/gfx9_loaders.h"
+#include "arch/hip/registers.h"
 #include "attention/decode/warp_block.h"
+#include "attention/gfx9_operands.h"
 
 namespace jitkv {
 
@@ -14,19 +14,22 @@ class Gfx9Mainloop {
   using Key = typename T::Key;
   using Rope = typename T::Rope;
   using Value = typename T::Value;
-  using Values = ValueLoader<kFormatOf<Value>, T::kValueDims>;
+  using Keys = KeyFragment<typename T::Config, Key, T::kKeyDims>;
+  using Values = ValueFragment<typename T::Config, Value, T::kValueDims>;
   static_assert(T::kRows % 16 == 0, "a product covers 16 query rows");
   static constexpr int kLaneRows = T::kRows / 16;
   using Layout = ScoreLayout<kLaneRows, 4, 4, 16>;
   using Scores = typename Layout::Scores;
-  static constexpr int kLookahead = 1, kLaneDims = 4 * Values::kSteps;
+  static constexpr int kLookahead = T::Config::stages - 1, kLaneDims = 4 * Values::kSteps;
 
   struct WarpStorage {};
   struct BlockStorage {};
 
   JITKV_DEVICE int row(int j) const { return 16 * j + me_.lane % 16; }
-  JITKV_DEVICE int key(int i) const { return me_.lane / 16 * 4 + i; }
-  JITKV_DEVICE int dim(int k) const { return key(k % 4) * Values::kSteps + k / 4; }
+  JITKV_DEVICE int key(int i) const { return lane_key(me_.lane, i); }
+  JITKV_DEVICE int dim(int k) const {
+    return P::is_latent ? Keys::dim(k / 4, me_.lane / 16) + k % 4 : Values::dim(k / 4, key(k % 4));
+  }
 
   JITKV_DEVICE Gfx9Mainloop(const P& p, const WarpCoord<T>& me, QueryTile queries, WarpStorage&, BlockStorage&)
       : p_(p), me_(me) {
@@ -45,24 +48,17 @@ class Gfx9Mainloop {
     }
   }
 
+  // Once the steps are unrolled, the ring turns without moving a register.
   JITKV_DEVICE void fetch(typename T::KvSource& source, int step) {
-    current_ = next_;
-    if (step >= source.num_tiles()) return;
-    const auto tile = source.tile(step);
-    next_.mask = tile.mask;
-    next_.keys.fetch(p_.key.cache, tile, me_);
-    if (T::kRopeDims) next_.rope.fetch(p_.rope.cache, tile, me_);
+    current_ = ahead_[0];
     JITKV_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Place place = tile.place(key(i));
-      char* const values = Values::address(p_.value.cache, place, me_);
-      next_.values.keys[i] = {};
-      next_.key_scales[i] = next_.value_scales[i] = 0;
-      if (!tile.has(key(i))) continue;
-      next_.values.fetch(i, values);
-      if (Key::has_token_scales) next_.key_scales[i] = at<float>(me_.token_scale_address(p_.key, place));
-      if (Value::has_token_scales) next_.value_scales[i] = at<float>(me_.token_scale_address(p_.value, place));
-    }
+    for (int i = 1; i < kLookahead; ++i) ahead_[i - 1] = ahead_[i];
+    Stage& next = ahead_[kLookahead - 1];
+    const auto tile = source.tile(step);
+    next.mask = tile.mask;
+    next.keys.fetch(p_.key, tile, me_), next.rope.fetch(p_.rope, tile, me_), next.key_scales.fetch(p_.key, tile, me_);
+    if (!P::is_latent) next.values.fetch(p_.value, tile, me_), next.value_scales.fetch(p_.value, tile, me_);
+    issue_loads();
   }
 
   JITKV_DEVICE uint32_t wait() { return current_.mask; }
@@ -70,68 +66,93 @@ class Gfx9Mainloop {
   JITKV_DEVICE void multiply_keys(Scores& scores) {
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
-      const Four<float> latent = multiply(current_.keys, query_[j]) * factors_[j];
-      const Four<float> rope = multiply(current_.rope, query_rope_[j]) * rope_factors_[j];
+      const Accumulator latent = multiply(current_.keys, query_[j]) * factors_[j];
+      const Accumulator rope = multiply(current_.rope, query_rope_[j]) * rope_factors_[j];
       JITKV_UNROLL
       for (int i = 0; i < 4; ++i) {
-        scores[j][i] = latent[i] * (Key::has_token_scales ? current_.key_scales[i] : 1.f);
-        if (T::kRopeDims) scores[j][i] += rope[i] * (Rope::has_token_scales ? current_.key_scales[i] : 1.f);
+        const float scale = current_.key_scales.of_lane_key(me_.lane, i);
+        scores[j][i] = latent[i] * scale;
+        if (T::kRopeDims) scores[j][i] += rope[i] * (Rope::has_token_scales ? scale : 1.f);
       }
     }
   }
 
-  JITKV_DEVICE float value_scale(int i) { return current_.value_scales[i]; }
+  JITKV_DEVICE float value_scale(int i) {
+    const float scale =
+        P::is_latent ? current_.key_scales.of_lane_key(me_.lane, i) : current_.value_scales.of_lane_key(me_.lane, i);
+    return current_.mask >> key(i) & 1 ? scale : 0.f;
+  }
 
   // Leaves P as it was rounded.
   JITKV_DEVICE void multiply_values(Scores& probabilities, float (&output)[kLaneRows][kLaneDims]) {
+    constexpr Format kFormat = kMmaFormat<Values::kFormat>;
+    Operand rounded[kLaneRows];
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
       float (&row)[4] = probabilities[j];
-      const auto rounded = to_pack<kMmaFormat<kFormatOf<Value>>>(Floats<4>{{row[0], row[1], row[2], row[3]}});
+      rounded[j] = to_operand<kFormat>({{row[0], row[1], row[2], row[3]}});
       JITKV_UNROLL
-      for (int i = 0; i < 4; ++i) row[i] = to_floats(rounded)[i];
+      for (int i = 0; i < 4; ++i) row[i] = to_floats(__builtin_bit_cast(Pack<kFormat, 4>, rounded[j]))[i];
+    }
+    if (!P::is_latent) current_.values.arrive();
+    const ValueMask mask(current_.mask, me_.lane);
+    JITKV_UNROLL
+    for (int step = 0; step < Values::kSteps; ++step) {
+      const Operand values =
+          mask(P::is_latent ? keys_as_values<kFormat>(current_.keys.template operand<kFormat>(step, me_.lane), me_.lane)
+                            : widen<kFormat>(current_.values.codes(step)));
       JITKV_UNROLL
-      for (int step = 0; step < Values::kSteps; ++step) {
-        Four<float> sum;
-        JITKV_UNROLL
-        for (int i = 0; i < 4; ++i) sum[i] = output[j][4 * step + i];
-        sum = mfma_16x16x16(current_.values.operand(step), rounded, sum);
-        JITKV_UNROLL
-        for (int i = 0; i < 4; ++i) output[j][4 * step + i] = sum[i];
-      }
+      for (int j = 0; j < kLaneRows; ++j)
+        add_product<kFormat, 1>([&](int) { return values; }, [&](int) { return rounded[j]; }, step, output[j]);
     }
   }
 
  private:
   struct Stage {
-    KeyLoader<kFormatOf<Key>, T::kKeyDims> keys;
-    KeyLoader<kFormatOf<Rope>, T::kRopeDims> rope;
+    Keys keys;
+    KeyFragment<typename T::Config, Rope, T::kRopeDims> rope;
     Values values;
-    float key_scales[4], value_scales[4];
+    TokenScales<Key> key_scales;
+    TokenScales<Value> value_scales;
     uint32_t mask;
   };
 
-  // Keys 4 (lane / 16) to 4 (lane / 16) + 3, times row (lane % 16).
-  template <class Keys, class Query>
-  static JITKV_DEVICE Four<float> multiply(const Keys& keys, const Query& query) {
-    Four<float> scores = {};
-    JITKV_UNROLL
-    for (int s = 0; s < Keys::kSteps; ++s)
-      scores = mfma_16x16x16(keys.operand(s), {{query.words[2 * s], query.words[2 * s + 1]}}, scores);
-    return scores;
+  // The lane's keys, times row (lane % 16).
+  template <class Part>
+  JITKV_DEVICE Accumulator multiply(const Part& keys, const auto& query) const {
+    constexpr Format kFormat = kMmaFormat<Part::kFormat>;
+    return mfma<kFormat, Part::kSteps>([&](int step) { return keys.template operand<kFormat>(step, me_.lane); },
+                                       [&](int step) { return query_operand(query, step); });
   }
 
   const P& p_;
   const WarpCoord<T>& me_;
-  Stage current_, next_ = {};
+  Stage current_, ahead_[kLookahead] = {};
   QueryFragment<T, kFormatOf<Key>, T::kKeyDims> query_[kLaneRows];
   QueryFragment<T, kFormatOf<Rope>, T::kRopeDims> query_rope_[kLaneRows];
   float factors_[kLaneRows], rope_factors_[kLaneRows];
 };
 
 template <class P>
+constexpr int kUnrolledSteps<Gfx9Mainloop<P>> = decltype(P::config)::stages;
+
+template <class P>
+constexpr bool kStoresDirectly<Gfx9Mainloop<P>> = P::is_latent && decltype(P::config)::kv_warps == 1;
+
+// Keeps what a split needs out of the registers until the split begins.
+template <class P, class Base = WarpBlock<Gfx9Mainloop<P>>>
+struct Gfx9Block : Base {
+  using Base::Base;
+
+  JITKV_DEVICE void attend(const P& p, WarpCoord<typename Base::T> me, auto&&... others) {
+    me.lane = from_here(me.lane) % kWarpSize;
+    Base::attend(reloaded(p), me, others...);
+  }
+};
+
+template <class P>
 Status run_decode(const P& p, Context& context) {
-  return launch_split_kv<WarpBlock<Gfx9Mainloop<P>>>(p, context);
+  return launch_split_kv<Gfx9Block<P>>(p, context);
 }
 
 }  // namespace jitkv

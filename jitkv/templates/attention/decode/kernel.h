@@ -30,7 +30,7 @@ void split_kv_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink erro
     if (threadIdx.x == 0) shared.kernel.pending.counters = counters;
     const auto slot_of = [](const SplitTile& tile, uint32_t split) { return Scheduler::slot_of(tile, split); };
     const SplitCombiner<T, typename Block::Partial, T::kThreads> combiner(me.warp);
-    combiner.run(p, shared.kernel.pending, partials, may_wait, slot_of, [] { __syncthreads(); });
+    combiner.run(reloaded(p), shared.kernel.pending, partials, may_wait, slot_of, [] { __syncthreads(); });
   };
   const auto attend = [&](const KvSplit& split, uint32_t slot, auto publish) {
     block.attend(p, me, errors, split, publish, shared, partials[slot]);
@@ -42,7 +42,7 @@ void split_kv_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink erro
     if (threadIdx.x == 0) shared.kernel.pending.count = 0;
   });
   if (me.warp == 0) counters.clear_other_set();
-  if (T::Params::is_ragged) clear_unowned_rows<T, T::kThreads>(p, threadIdx.x);
+  if (T::Params::is_ragged) clear_unowned_rows<T, T::kThreads>(reloaded(p), threadIdx.x);
   combine(true);
 }
 

@@ -128,7 +128,7 @@ class SplitKvScheduler {
                                           PendingTiles& pending, auto attend, auto combine) {
     Cursor& at = range.at;
     while (at.position < range.end && at.request < uint32_t(p.requests)) {
-      const Extent extent(p, schedule, at.queries);
+      const Extent extent(reloaded(p), schedule, at.queries);
       uint32_t q_tile =
           extent.q_tiles > 1 && range.begin > at.position ? (range.begin - at.position) / extent.stride : 0;
       for (; q_tile < extent.q_tiles; ++q_tile) {
@@ -154,7 +154,8 @@ class SplitKvScheduler {
         }
       }
       at.position += extent.size();
-      if (++at.request < uint32_t(p.requests) && at.position < range.end) at.queries = read_request(p, at.request);
+      if (++at.request < uint32_t(p.requests) && at.position < range.end)
+        at.queries = read_request(reloaded(p), at.request);
     }
   }
 

@@ -11,6 +11,14 @@
 
 namespace jitkv {
 
+// A main loop whose ring of tiles lies in registers needs each stage's step spelled out.
+template <class Mainloop>
+constexpr int kUnrolledSteps = 1;
+
+// Whether no warp shares a row's keys, and dim(4 k) to dim(4 k + 3) are adjacent: O then skips shared memory.
+template <class Mainloop>
+constexpr bool kStoresDirectly = false;
+
 template <class Mainloop>
 class WarpBlock {
  public:
@@ -34,7 +42,8 @@ class WarpBlock {
   struct SharedStorage {
     union alignas(128) {
       typename Mainloop::WarpStorage mainloop;
-      Quad output[T::kUsedRows][T::kWarpQuads + 1];  // padded, to spread rows over the banks
+      // Padded, to spread rows over the banks.
+      Quad output[kStoresDirectly<Mainloop> ? 1 : T::kUsedRows][T::kWarpQuads + 1];
     } warps[T::kWarps];
     typename Mainloop::BlockStorage mainloop;
     // Two sets, so that a warp may write the next tile's while others still read the last.
@@ -55,27 +64,34 @@ class WarpBlock {
                            SharedStorage& shared, Partial& partial) {
     typename T::KvSource source(p, me.lane, errors, split, me.kv_part);
     Mainloop loop(p, me, split.queries, shared.warps[me.warp].mainloop, shared.mainloop);
-#pragma unroll 1
+    constexpr int kUnrolled = kUnrolledSteps<Mainloop>;
+#pragma unroll kUnrolled
     for (int step = 0; step < Mainloop::kLookahead; ++step) loop.fetch(source, step);
     loop.prepare_query();
     publish();
     Output output = {};
     Softmax softmax;
+    // Whole rounds: an exit from within one would make every round wait for its loads.
 #pragma unroll 1
-    for (int step = 0; step < source.num_tiles(); ++step) {
-      loop.fetch(source, step + Mainloop::kLookahead);
-      const uint32_t present = loop.wait();
-      // S = Q @ K^T
-      Scores scores;
-      loop.multiply_keys(scores);
-      if constexpr (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
-      to_logits(p, key_scale_, reinterpret_cast<float (&)[kLaneRows * kLaneKeys]>(scores));
-      mask_scores(p, split, loop, source.first_key(step), present, scores);
-      // O += softmax(S) @ V
-      add_values(loop, scores, softmax, output);
+    for (int first = 0; first < source.num_tiles(); first += kUnrolled) {
+      JITKV_UNROLL
+      for (int i = 0; i < kUnrolled; ++i) {
+        const int step = first + i;
+        loop.fetch(source, step + Mainloop::kLookahead);
+        if (kUnrolled > 1 && step >= source.num_tiles()) continue;
+        const uint32_t present = loop.wait();
+        // S = Q @ K^T
+        Scores scores;
+        loop.multiply_keys(scores);
+        if constexpr (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
+        to_logits(p, key_scale_, reinterpret_cast<float (&)[kLaneRows * kLaneKeys]>(scores));
+        mask_scores(p, split, loop, source.first_key(step), present, scores);
+        // O += softmax(S) @ V
+        add_values(loop, scores, softmax, output);
+      }
     }
     if constexpr (CodecOf<typename T::Value>::kIsInt4) loop.rotate_output(output);
-    epilogue(p, me, split, loop, softmax, output, shared, partial);
+    epilogue(reloaded(p), me, split, loop, softmax, output, shared, partial);
   }
 
  private:
@@ -166,6 +182,10 @@ class WarpBlock {
     const QueryTile& queries = split.queries;
     const bool speaks_for_row = loop.key(0) == 0 && me.lane < Layout::kKeyLanes * Layout::kKeyLaneStride;
     const auto line = [&](int row) { return row * T::kBlockTiles + me.team % T::kBlockTiles; };
+    const auto store = [&](uint32_t row, uint32_t column, const Quad& sum) {
+      if (split.is_whole) store_output(p, queries.first_row + T::query_of(row), me.heads.head(row), 4 * column, sum);
+      else partial.quads[line(row) * T::kRowQuads + column] = sum;
+    };
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
       softmax.reduce_sum(j);
@@ -192,11 +212,18 @@ class WarpBlock {
         sum += other.row_sum * fast_exp2(other.row_max - max);
       }
       const float factor = sum == 0 ? 0 : rescale * fast_reciprocal(sum) * value_scale_;
-      float* const staged = &shared.warps[me.warp].output[row][0].x;
-      JITKV_UNROLL
-      for (int k = 0; k < kLaneDims; ++k) {
-        if (T::kValueDims % kWarpSize && loop.dim(k) >= T::kValueDims) continue;
-        staged[loop.dim(k)] = output[j][k] * factor;
+      if constexpr (kStoresDirectly<Mainloop>) {
+        JITKV_UNROLL
+        for (int k = 0; k < kLaneDims; k += 4)
+          store(row, me.dim_part * kQuads + loop.dim(k) / 4,
+                Quad{output[j][k], output[j][k + 1], output[j][k + 2], output[j][k + 3]} * factor);
+      } else {
+        float* const staged = &shared.warps[me.warp].output[row][0].x;
+        JITKV_UNROLL
+        for (int k = 0; k < kLaneDims; ++k) {
+          if (T::kValueDims % kWarpSize && loop.dim(k) >= T::kValueDims) continue;
+          staged[loop.dim(k)] = output[j][k] * factor;
+        }
       }
       if (speaks_for_row && me.kv_part == 0 && me.dim_part == 0) {
         const Denominator denominator = Softmax::denominator(max, sum);
@@ -204,6 +231,7 @@ class WarpBlock {
         else partial.denominators[line(row)] = denominator;
       }
     }
+    if (kStoresDirectly<Mainloop>) return;
     sync_kv_warps();
 
     const uint32_t quads = (T::kTileQueries == 1 ? 1 : queries.count) * T::kTileHeads * kQuads;
@@ -214,8 +242,7 @@ class WarpBlock {
       Quad sum = shared.warps[me.peer(0)].output[row][quad];
       JITKV_UNROLL
       for (int part = 1; part < kKvWarps; ++part) sum = sum + shared.warps[me.peer(part)].output[row][quad];
-      if (split.is_whole) store_output(p, queries.first_row + T::query_of(row), me.heads.head(row), 4 * column, sum);
-      else partial.quads[line(row) * T::kRowQuads + column] = sum;
+      store(row, column, sum);
     }
     sync_kv_warps();
   }

@@ -5,7 +5,6 @@
 #pragma GCC visibility push(default)
 namespace simulator {
 
-int processors();
 // The dynamic shared memory that a kernel may ask for.
 size_t& shared_limit(const void* kernel);
 

@@ -8,9 +8,9 @@ constexpr int warpSize = simulator::kLanes;
 
 namespace simulator {
 #ifdef __gfx950__
-constexpr int kSharedBytes = 160 << 10, kComputeUnits = 256;
+constexpr int kSharedBytes = 160 << 10;
 #else
-constexpr int kSharedBytes = 64 << 10, kComputeUnits = 304;
+constexpr int kSharedBytes = 64 << 10;
 #endif
 
 template <class... Parameters, class... Arguments>
@@ -51,7 +51,7 @@ enum hipDeviceAttribute_t {
 };
 inline hipError_t hipGetDevice(int* device) { return *device = 0, hipSuccess; }
 inline hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
-  const int values[] = {simulator::kComputeUnits, simulator::kSharedBytes, warpSize};
+  const int values[] = {simulator::processors(), simulator::kSharedBytes, warpSize};
   return *value = values[attribute], hipSuccess;
 }
 enum hipFuncAttribute { hipFuncAttributeMaxDynamicSharedMemorySize };
