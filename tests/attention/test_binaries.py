@@ -4,30 +4,30 @@ import re
 
 import pytest
 
-from jitkv.ops.registry import plan_for
-from tests.attention.batches import moved_to_meta
-from tests.attention.test_models import ON_A_GPU
+from tests.build import matrix
 from tests.build.test_targets import buildable, kernels_of
 
 pytestmark = pytest.mark.slow
 
 
-def instructions(name, scratch):
-    op, *call = ON_A_GPU[name].call([20])
-    args, options = moved_to_meta(*call)
-    (source,) = plan_for(buildable("sm_90"), op, *args, **options).sources()
-    kernels = kernels_of(source, scratch)
-    assert not any(kernel.spilled_bytes for kernel in kernels)
-    return "\n".join(line for kernel in kernels for line in kernel.instructions)
+def instructions(entry, scratch):
+    (source,) = matrix.sources(entry, buildable("sm_90"))
+    (kernel,) = kernels_of(source, scratch)
+    return "\n".join(kernel.instructions)
 
 
-@pytest.mark.parametrize("name", ["llama", "mla"])
-def test_streaming_copies_have_no_uniform_term(name, tmp_path):
+@pytest.mark.parametrize("entry", ["decode", "mla"])
+def test_streaming_copies_have_no_uniform_term(entry, tmp_path):
     """With one, ptxas before 13.4 drops the cache policy's register and the copy traps."""
-    targets = re.findall(r"LDGSTS\S*\.128 (\[.*?\])", instructions(name, tmp_path))
+    targets = re.findall(r"LDGSTS\S*\.128 (\[.*?\])", instructions(entry, tmp_path))
     assert targets
     assert not [target for target in targets if "UR" in target]
 
 
 def test_many_latent_heads_use_warpgroup_products(tmp_path):
-    assert "HGMMA.64x256x16" in instructions("mla, 100 heads", tmp_path)
+    assert "HGMMA.64x256x16" in instructions("mla, wide", tmp_path)
+
+
+@pytest.mark.parametrize("entry", ["prefill", "prefill, 64, invariant", "prefill, 256"])
+def test_plain_rows_reach_the_prefill_kernel_by_tma(entry, tmp_path):
+    assert "UTMALDG" in instructions(entry, tmp_path)

@@ -134,11 +134,11 @@ def test_which_kernel_serves_what(target):
 
 def test_the_slow_kernel_says_why_once(caplog):
     kernels._warn_once.cache_clear()
-    for model in (MODEL, Model(layout="BHDNd,BHDN"), Model(dtype=FP32), Model(4, dtype=FP32)):
+    for model in (MODEL, Model(width=24), Model(dtype=FP32), Model(4, dtype=FP32)):
         args, options = moved_to_meta(*model.call([20])[1:])
         plan_for(SM_90, "decode", *args, **options)
     assert [record.message.partition(" because ")[2] for record in caplog.records] == [
-        "the cache's head dimension is not contiguous",
+        "it has no tiles for K of 24 and V of 24 dims",
         "the query is float32",
     ]
 

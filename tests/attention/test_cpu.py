@@ -207,7 +207,7 @@ sys.exit(status)
 @pytest.mark.slow
 @pytest.mark.skipif(clang() is None, reason="needs clang")
 def test_clang_builds_it(tmp_path):
-    (source,) = (one for one in matrix.sources(matrix.FEW[0], target.CPU) if one.name == "decode")
+    (source,) = matrix.sources("decode", target.CPU)
     (tmp_path / "decode.cpp").write_text(source.render())
     command = [clang(), *flags_for(source).host, "-c", "decode.cpp"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

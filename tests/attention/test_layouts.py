@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from jitkv.build import target
 from jitkv.ops.registry import plan_for
+from tests import simulator
 from tests.attention import test_attend, test_models
-from tests.attention.batches import E4M3, E5M2, FP16, Model, moved_to_meta
+from tests.attention.batches import E4M3, E5M2, FNUZ, FP16, Model, check, moved_to_meta, run
 from tests.attention.test_models import HEAD, PAGE, TENSOR, TOKEN
 
 X_PACKED, SHUFFLED, SCALES_BETWEEN = "BHDNd,BHDN", "BHDNd,BHNDn", "BNHD,BNHD"
@@ -24,15 +24,36 @@ MODELS = {
     "scales between": Model(8, 2, 128, cache=E4M3, scales=(TOKEN, TOKEN), layout=SCALES_BETWEEN),
     "bf16, four bytes apart": Model(page_size=5, layout=SCALES_BETWEEN),
 }
+# One for each way in which AMD's kernels load a tile.
+ON_AMD = {
+    "x-packed": Model(layout=X_PACKED),
+    "shuffled, by token": Model(cache=FNUZ, scales=(TOKEN, TOKEN), page_size=32, layout=SHUFFLED),
+    "x-packed, 80 wide, pages of 12": Model(6, 2, 80, page_size=12, dtype=FP16, layout=X_PACKED),
+    "scales between, 112 wide": Model(
+        4, 2, 112, page_size=3, cache=torch.int8, scales=(TOKEN, TOKEN), layout=SCALES_BETWEEN
+    ),
+}
+QUICK = {("x-packed", "prefill"), ("shuffled, by token", "decode")}
+KERNELS = ("decode", "prefill")
 
 
+def call_for(kernel, model, **options):
+    """Lengths and windows end within a lane's four keys, and the keys beside those hold NaN."""
+    queries = [5, 0, 140, 1] if kernel == "prefill" else None
+    return model.call([5, 0, 203, 130], queries, "attend", **options)
+
+
+def kernel_for(arch, op, args, options):
+    args, options = moved_to_meta(args, options)
+    (source,) = plan_for(simulator.target(arch), op, *args, **options).sources()
+    return source.name
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_tuned_kernels_serve_it(name):
-    for queries, kernel in ((None, "decode"), ([40], "prefill")):
-        op, *call = MODELS[name].call([50], queries, "attend")
-        args, options = moved_to_meta(*call)
-        (source,) = plan_for(target.named("sm_90"), op, *args, **options).sources()
-        assert source.name == kernel
+def test_the_tuned_kernels_serve_it(name, arch):
+    for kernel in KERNELS:
+        assert kernel_for(arch, *call_for(kernel, MODELS[name])) == kernel
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -45,3 +66,56 @@ def test_prefill(gpu, name):
     test_attend.check_model(
         gpu, MODELS[name], [*test_attend.LENGTHS, 1500], [*test_attend.QUERIES, 33]
     )
+
+
+def check_tuned(backend, kernel, *call):
+    assert kernel_for(backend.name, *call) == kernel
+    check(backend, *call)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        pytest.param(name, kernel, marks=[] if (name, kernel) in QUICK else pytest.mark.slow)
+        for name in ON_AMD
+        for kernel in KERNELS
+    ],
+)
+def test_on_a_simulated_amd_chip(gfx942, name, kernel):
+    for options in ({}, {"window": 70, "sink_tokens": 3}):
+        check_tuned(gfx942, kernel, *call_for(kernel, ON_AMD[name], **options))
+
+
+@pytest.mark.slow
+def test_amd_prefills_transposed_values_that_end_within_a_step(gfx942):
+    check_tuned(gfx942, "prefill", *call_for("prefill", Model(4, 2, 40, layout=X_PACKED)))
+
+
+@pytest.mark.slow
+def test_amd_reads_dims_in_runs_of_4_bytes(gfx942):
+    op, (query, *caches, table, lengths), options = call_for("decode", Model())
+    caches = [cache.unflatten(3, (-1, 2)).permute(0, 2, 3, 1, 4).contiguous() for cache in caches]
+    options["layout"] = "BHDNd"
+    check_tuned(gfx942, "decode", op, [query, *caches, table, lengths], options)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_what_amd_cannot_load_4_bytes_at_a_time_goes_to_the_plain_kernel(kernel):
+    op, (query, keys, values, *indices), options = call_for(kernel, Model())
+    shifted = keys.new_zeros(keys.numel() + 1, device="meta")[1:].view_as(keys)
+    transposed = [cache.permute(0, 2, 3, 1).contiguous() for cache in (keys, values)]
+    for call in (
+        call_for(kernel, Model(page_size=6, layout=X_PACKED)),
+        (op, [query, shifted, values, *indices], options),
+        (op, [query, *transposed, *indices], options | {"layout": "BHDN"}),
+    ):
+        assert kernel_for("gfx942", *call) == "decode_plain"
+
+
+@pytest.mark.slow
+def test_amd_does_not_read_a_cache_with_no_pages(gfx942):
+    op, (query, keys, values, table, lengths), options = call_for("decode", Model())
+    args = [query, keys[:0].clone(), values[:0].clone(), table, lengths]
+    with gfx942.faulting("page"):
+        out, _ = run(gfx942, op, args, options)
+    assert (out == 0).all()

@@ -103,9 +103,8 @@ def check_rows_are_loaded_before_the_slot_is_tested(kernel):
 
 def check(source, kernels):
     for kernel in kernels:
-        is_split_kv = "split_kv_attention" in kernel.name
-        most = MOST_SCALAR_SPILLS if is_split_kv else 0
-        if source.name in ("decode", "prefill") and "_attention" in kernel.name:
+        most = MOST_SCALAR_SPILLS if source.name.startswith("decode") else 0
+        if source.name in ("decode", "prefill"):
             check_attention(source, kernel)
         assert kernel.scalar_spills <= most, f"{kernel.name} spills scalar registers"
         if "write_kernel" in kernel.name and source.name == "write":

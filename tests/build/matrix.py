@@ -1,34 +1,39 @@
 """The binaries that CI compiles for each GPU target.
 
-The writes cover every pair of layout and cache dtype. Input dtype, kind of scale and shape rotate
-through those pairs, and so do the other kernels.
+Builds are most of CI's time, so the entries cover each kind of layout, format, scale and kernel
+once, and not their products. The two AMD chips share the entries between them. They differ in the
+matrix instruction and in their 8-bit floats: gfx942 converts fnuz itself, and gfx950 the others.
 """
 
 import functools
-from itertools import product
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from jitkv import AttentionLayer, LatentLayer
 from jitkv.ops.recording import sources_of
-from jitkv.prebuild.calls import SCALE_KINDS, Engine
-from jitkv.prebuild.config import Model
-from tests.attention import batches
-from tests.attention.batches import E4M3, E5M2, FNUZ, FP16
+from jitkv.prebuild import config
+from jitkv.prebuild.calls import Engine
+from tests.attention.batches import BF16, DS_MLA, E4M3, E5M2, FNUZ, FP16, FP32, INT4, NVFP4, Model
+from tests.attention.test_layouts import SCALES_BETWEEN, SHUFFLED, X_PACKED
+from tests.attention.test_models import HEAD, PAGE, TENSOR, TOKEN, mla
+from tests.attention.test_sparse import sparse_call
 from tests.oracle import moved
 
-INPUTS = (torch.bfloat16, torch.float16, torch.bfloat16, torch.float32, torch.float16)
-LAYOUTS = ("BNHD", "BHN(2D)", "BHDNd,BHDN", "BHDNd,BHNDn")
-CACHES = (None, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
-LAYERS = (
-    AttentionLayer(8, 128, query_heads=32),
-    AttentionLayer(1, 256, query_heads=4),
-    AttentionLayer(2, 64, query_heads=16),
-    AttentionLayer(4, 192, value_size=128, query_heads=64),
-)
+SM90, GFX942, GFX950 = ("sm_90",), ("gfx942",), ("gfx950",)
+INT8, BY_TOKEN = torch.int8, (TOKEN, TOKEN)
+llama = functools.partial(Model, 32, 8, 128)
 
 
-def _meta(*shape, dtype=torch.bfloat16):
+@dataclass(frozen=True)
+class Entry:
+    archs: tuple[str, ...]
+    calls: Callable[[], object]
+    kernels: tuple[str, ...]  # of each, the first that the calls launch
+
+
+def _meta(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -46,103 +51,111 @@ def _indexer_and_fused_mla():
     ops, slots, u8 = torch.ops.jitkv, _meta(3, dtype=torch.int64), torch.uint8
     ops.indexer_k_quant_and_cache(_meta(3, 128), _meta(8, 64, 132, dtype=u8), slots, 128, "ue8m0")
     rows = _meta(3, 16, 64), _meta(3, 64), _meta(3, 512)
-    cache = _meta(8, 64, 656, dtype=u8), "fp8_ds_mla", _meta(1, dtype=torch.float32)
+    cache = _meta(8, 64, 656, dtype=u8), "fp8_ds_mla", _meta(1, dtype=FP32)
     ops.concat_and_cache_mla_rope_fused(slots, *rows, _meta(9, 64), False, slots, *cache)
 
 
-def _entries():
-    """Name -> (calls, the kernels to take from them, which variant of each)."""
-    entries = {
-        "unaligned": (_unaligned_write, ["write"], 0),
-        "drop-ins": (_indexer_and_fused_mla, ["write", "rotary_write"], 0),
-        "addresses": (_batched_copy, ["batched_copy"], 0),
-    }
-    for (i, layout), (j, cache) in product(enumerate(LAYOUTS), enumerate(CACHES)):
-        dtype, scales = INPUTS[(i + j) % 5], SCALE_KINDS[(i + j) % 4]
-        model = Model((LAYERS[(3 * i + j) % 4],), norms_heads=j % 2 == 1)
-        computed = scales if cache and scales in ("page", "token") else None
-        kernels = ["write_page_scaled" if computed == "page" else "write"]
-        kernels += ["gather"] * (j % 4 == i) + ["rotary_write"] * (
-            (i + j) % 4 == 0 and not computed
-        )
-        is_tuned = i < 2 and dtype != torch.float32
-        kernels += ["decode" if is_tuned else "decode_plain"] * (i < 2 or i == j)
-        kernels += ["compute_slots", "copy_pages"] * (i == j == 0)
-        engine = Engine(model, dtype, cache or dtype, 16, layout, scales)
-        name = f"{layout}-{dtype}-{cache or 'same'}-{scales}".replace("torch.", "")
-        entries[name] = (engine.calls, kernels, -i)
-    for variant, (cache, heads) in enumerate(
-        [(torch.bfloat16, 16), (torch.float8_e4m3fn, 128), ("fp8_ds_mla", 16)]
-    ):
-        model = Model((LatentLayer(query_heads=heads),))
-        engine = Engine(model, torch.bfloat16, cache, 64, "BN(2D)", "tensor")
-        kernels = ["write", "decode_wide" if heads > 32 else "decode"]
-        kernels += ["gather"] * (cache == "fp8_ds_mla")
-        entries[f"latent-{cache}".replace("torch.", "")] = (engine.calls, kernels, variant)
-    for cache, layout in (("int4", "BNHD"), ("nvfp4", "B2HND"), ("int8,int4", "BHN(2D)")):
-        engine = Engine(Model(LAYERS[:1]), torch.bfloat16, cache, 16, layout, "token")
-        entries[cache] = (engine.calls, ["write", "gather", "rotary_write"], 0)
-    engine = Engine(Model(LAYERS[2:3]), torch.float32, "int4,nvfp4", 16, "BNHD", "token")
-    entries["int4,nvfp4"] = (engine.calls, ["decode_plain"], 0)
-    return entries
+def _engine(layout, dtype, cache, scales, layer=None, norms_heads=False):
+    model = config.Model((layer or AttentionLayer(8, 128),), norms_heads=norms_heads)
+    return Engine(model, dtype, cache, 16, layout, scales).calls
 
 
-def _attention(kernel, model):
-    def calls():
-        op, *call = model.call([20], [2], "attend") if kernel == "prefill" else model.call([20])
-        args, keywords = moved(call, "meta")
-        getattr(torch.ops.jitkv, op)(*args, **keywords)
-
-    return calls, [kernel], 0
+def _on_meta(op, *call):
+    args, options = moved(call, "meta")
+    getattr(torch.ops.jitkv, op)(*args, **options)
 
 
-def _amd_entries():
-    model, by_token = batches.Model, ("token", "token")
-    llama = functools.partial(model, 32, 8, 128)
-    prefills = {
-        "bfloat16": llama(),
-        "256": model(8, 4, 256, dtype=FP16),
-        "40": model(71, 1, 40, page_size=7),
-        "fnuz": llama(cache=FNUZ, scales=("tensor", "head")),
-        "e4m3": model(4, 4, 192, 128, cache=E4M3, scales=("token", "page")),
-        "e5m2": model(cache=E5M2, page_size=1, scales=by_token),
-    }
-    both = {
-        "x-packed": llama(layout=LAYOUTS[2]),
-        "shuffled": llama(layout=LAYOUTS[3], page_size=64, cache=FNUZ, scales=by_token),
-        "inline-scales": llama(cache=torch.int8, scales=by_token, layout="BNHD,BNHD"),
-    }
-    mla = functools.partial(model, kv_heads=1, width=576, value_width=512, layout="BND")
-    decodes = {
-        "mla-128": mla(128, page_size=64),
-        "mla-32": mla(32, page_size=1),
-        "80": model(6, 2, 80, page_size=24),
-    }
-    return {
-        f"{kernel}-{name}": _attention(kernel, one)
-        for kernel, models in (("prefill", prefills | both), ("decode", decodes | both))
-        for name, one in models.items()
-    }
+def _attend(model, queries=None, op="attend", **options):
+    return lambda: _on_meta(*model.call([99], queries and [queries], op, **options))
 
 
-ENTRIES, AMD_ENTRIES = _entries(), _amd_entries()
-# Each kernel once or twice, for the targets that only have to build.
-FEW = ("BNHD-bfloat16-same-tensor", "BHN(2D)-bfloat16-float8_e4m3fn-page", "latent-fp8_ds_mla")
+def _sparse(model):
+    return lambda: _on_meta(*sparse_call(model, 2, 20))
+
+
+def _with_prefixes():
+    op, args, options = moved(llama().call([99, 99], op="attend"), "meta")
+    _on_meta(op, args, options | {"prefixes": torch.ops.jitkv.find_prefixes(*args[3:], 16)})
+
+
+def _entry(archs, calls, kernels):
+    return Entry(archs, calls, tuple(kernels.split()))
+
+
+def _decode(archs, model, kernel="decode", **options):
+    return _entry(archs, _attend(model, **options), kernel)
+
+
+def _prefill(archs, model, **options):
+    return _entry(archs, _attend(model, 70, **options), "prefill")
+
+
+ENTRIES = {
+    "plain rows": _entry(
+        SM90 + GFX950,
+        _engine("BNHD", BF16, BF16, TENSOR),
+        "write rotary_write gather compute_slots copy_pages",
+    ),
+    "unaligned": _entry(SM90 + GFX942, _unaligned_write, "write"),
+    "addresses": _entry(SM90 + GFX950, _batched_copy, "batched_copy"),
+    "e4m3 by page": _entry(
+        SM90 + GFX950,
+        _engine("BHN(2D)", BF16, E4M3, PAGE, AttentionLayer(4, 192, value_size=128)),
+        "write_page_scaled",
+    ),
+    "fnuz, x-packed": _entry(
+        SM90 + GFX942,
+        _engine(X_PACKED, FP16, FNUZ, HEAD, AttentionLayer(1, 256), norms_heads=True),
+        "rotary_write",
+    ),
+    "e5m2 by token, shuffled": _entry(
+        SM90 + GFX950, _engine(SHUFFLED, FP32, E5M2, TOKEN, AttentionLayer(2, 64)), "write"
+    ),
+    "latent, 656 bytes": _entry(
+        SM90 + GFX942, _engine("BN(2D)", BF16, DS_MLA, TENSOR, LatentLayer()), "write gather"
+    ),
+    "int8 and int4": _entry(
+        SM90 + GFX942, _engine("BHN(2D)", BF16, "int8,int4", TOKEN), "write gather"
+    ),
+    "nvfp4": _entry(SM90 + GFX950, _engine("B2HND", BF16, NVFP4, TOKEN), "write"),
+    "drop-ins": _entry(SM90 + GFX942, _indexer_and_fused_mla, "write rotary_write"),
+    "decode": _decode(SM90 + GFX942 + GFX950, llama()),
+    "decode, drafts, e4m3": _decode(
+        SM90 + GFX950, llama(cache=E4M3, scales=BY_TOKEN), queries=4, op="decode"
+    ),
+    "decode, x-packed, 256": _decode(SM90 + GFX950, Model(4, 1, 256, dtype=FP16, layout=X_PACKED)),
+    "decode, shuffled": _decode(
+        SM90 + GFX942, llama(layout=SHUFFLED, page_size=64, cache=FNUZ, scales=(TENSOR, HEAD))
+    ),
+    "decode, scales between, 80": _decode(
+        GFX942, Model(6, 2, 80, page_size=24, cache=INT8, scales=BY_TOKEN, layout=SCALES_BETWEEN)
+    ),
+    "decode, invariant": _decode(SM90 + GFX942, llama(), invariant=True),
+    "decode, int4": _decode(SM90, llama(cache=INT4)),
+    "decode, e4m3 and nvfp4": _decode(SM90, llama(cache=(E4M3, NVFP4), scales=(TENSOR, None))),
+    "decode, plain": _decode(SM90 + GFX942, Model(dtype=FP32, cache=(INT4, NVFP4)), "decode_plain"),
+    "mla": _decode(SM90 + GFX950, mla(16)),
+    "mla, 128 heads": _decode(GFX950, mla(128)),
+    "mla, wide": _decode(SM90, mla(128), "decode_wide"),
+    "mla, sparse": _entry(GFX942, _sparse(mla(32, cache=DS_MLA)), "decode"),
+    "mla, sparse and wide": _entry(SM90, _sparse(mla(64, cache=DS_MLA)), "decode_wide"),
+    "prefill": _prefill(SM90 + GFX950, llama()),
+    "prefill, 64, invariant": _prefill(SM90 + GFX942, Model(), invariant=True),
+    "prefill, 256": _prefill(SM90 + GFX942, Model(8, 4, 256, dtype=FP16)),
+    "prefill, e4m3": _prefill(
+        SM90 + GFX950, Model(4, 4, 192, 128, cache=E4M3, scales=(TOKEN, PAGE))
+    ),
+    "prefill, x-packed": _prefill(SM90 + GFX942, llama(layout=X_PACKED)),
+    "prefixes": _entry(SM90 + GFX942, _with_prefixes, "find_prefixes prefill merge_prefixes"),
+}
+BUILDS = [(arch, name) for name, entry in ENTRIES.items() for arch in entry.archs]
 
 
 @functools.cache
 def sources(name, target):
     """Fails if the entry's calls do not launch a kernel that it names."""
-    calls, kernels, variant = (ENTRIES | AMD_ENTRIES)[name]
-    recorded, chosen = sources_of(calls, target), []
-    for kernel in kernels:
-        if kernel == "decode_wide" and target.arch != "sm_90":
-            kernel = "decode"
-        if kernel == "decode_plain" and target.platform == "hip" and "-float32-" not in name:
-            kernel = "decode"
-        variants = [source for source in recorded if source.name == kernel]
-        assert variants, f"{name} does not launch {kernel}"
-        chosen.append(variants[variant % len(variants)])
-    if "decode_plain" not in kernels and {"decode", "decode_wide"} & set(kernels):
-        assert "decode_plain" not in {source.name for source in recorded}, f"{name} falls back"
-    return chosen
+    entry = ENTRIES[name]
+    first = {source.name: source for source in reversed(sources_of(entry.calls, target))}
+    for kernel in entry.kernels:
+        assert kernel in first, f"{name} does not launch {kernel}"
+    return [first[kernel] for kernel in entry.kernels]

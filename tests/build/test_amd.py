@@ -10,9 +10,8 @@ from tests.build.test_targets import buildable, kernels_of
 
 pytestmark = pytest.mark.slow
 
-LLAMA = matrix.FEW[0]
-DECODE, WRITE, LATENT = (LLAMA, "decode"), (LLAMA, "write"), ("latent-bfloat16", "decode")
-PREFILL, COPY = ("prefill-e4m3", "prefill"), ("addresses", "batched_copy")
+DECODE, WRITE, LATENT = ("decode", "decode"), ("plain rows", "write"), ("mla", "decode")
+PREFILL, COPY = ("prefill, e4m3", "prefill"), ("addresses", "batched_copy")
 UNROLLED = "kUnrolledSteps<Gfx9Mainloop<P>> = decltype(P::config)::stages"
 STAGE, FETCH = "stage_keys(present)", "fetch_keys()"
 EITHER = "uint32_t either(bool is_first, uint32_t first, uint32_t second)"
@@ -42,6 +41,6 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
 
 def test_head_tiles_of_16_rows_for_128_latent_heads_are_caught(monkeypatch, tmp_path):
     monkeypatch.setattr(configs, "q_tile", lambda problem, step, most: (16, 16, 1))
-    (source,) = matrix.sources.__wrapped__("decode-mla-128", buildable("gfx950"))
+    (source,) = matrix.sources.__wrapped__("mla, 128 heads", buildable("gfx950"))
     with pytest.raises(AssertionError, match=r"loaded [89] times"):
         amd.check(source, kernels_of(source, tmp_path))

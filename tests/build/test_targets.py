@@ -4,25 +4,26 @@ import os
 import re
 import subprocess
 from dataclasses import replace
-from itertools import product
 
 import pytest
 from torch.utils.hipify import hipify_python
 
 from jitkv.build import render, store, target, toolchain
 from jitkv.build.errors import BuildError
-from jitkv.build.kernels import HEADERS
+from jitkv.build.kernels import HEADERS, header_of
 from jitkv.build.render import TEMPLATES, Source
 from jitkv.build.target import Target
 from jitkv.ops.attention import configs
 from tests.build import amd, binaries, matrix
 
+AMD, NVIDIA = Target("hip", "gfx942"), Target("cuda", "sm_90", 13)
 SHARED_KIB = {"gfx942": 64, "gfx950": 160}  # NVIDIA's compiler refuses more than its chips have
 WIDE_LOAD = {
     "cuda": r"\b((LD|LDG|LDGSTS)\.\S*128|UBLKCP|UTMALDG)",
     "hip": r"(global|flat|buffer)_load_dwordx4",
 }
 STORE = {"cuda": r"\bSTG?\.\S+", "hip": r"(?:global|flat|buffer)_store_\w+"}
+NARROW_KERNELS = ("compute_slots", "decode_plain", "find_prefixes", "gather")
 MATRIX_INSTRUCTION = {"cuda": r"\bHG?MMA", "hip": r"v_mfma"}
 VENDOR_NAMES = re.compile(
     r"(?i:cuda|nvidia|nvcc|hopper|(?<![a-z])(hip|amd|rocm|wavefront|ptx|sass|mfma|wgmma))"
@@ -56,16 +57,26 @@ def check_wide_accesses(name, source, code):
     platform = source.target.platform
     loads_wide = bool(re.search(WIDE_LOAD[platform], code))
     stores_wide = {bool(re.search("128|x4", one)) for one in re.findall(STORE[platform], code)}
-    is_plain = "-same-" in name or name == "latent-bfloat16"
+    is_plain = name == "plain rows"
     if name == "unaligned":
         assert not loads_wide and False in stores_wide
-    elif source.name not in ("compute_slots", "decode_plain", "gather") or (
-        source.name == "gather" and is_plain
-    ):
+    elif source.name not in NARROW_KERNELS or (source.name == "gather" and is_plain):
         assert loads_wide, f"{source.name} has no 16-byte load"
     # Any kernel has one wide store, to note a fault, so only the lack of narrow ones tells.
-    if is_plain and source.name in ("write", "rotary_write", "gather") and "BHDN" not in name:
+    if is_plain and source.name in ("write", "rotary_write", "gather"):
         assert stores_wide == {True}, f"{source.name} has a store of under 16 bytes"
+
+
+def check_spills(source, kernel):
+    # With three or four consumers, SM90's prefill leaves its producer warps only 32 registers.
+    is_crowded = (source.name, source.target.arch) == ("prefill", "sm_90") and int(
+        amd.constant(source, "config.rows")
+    ) in (192, 256)
+    assert kernel.spilled_bytes <= 64 * is_crowded, f"{source.name}: {kernel.name} spills"
+    if kernel.spilled_bytes:
+        products = [i for i, line in enumerate(kernel.instructions) if "HGMMA" in line]
+        loop = "\n".join(kernel.instructions[products[0] : products[-1]])
+        assert not re.search(r"\b(LDL|STL)\b", loop), "the consumers' main loop spills"
 
 
 def check_waits(kernel):
@@ -75,17 +86,14 @@ def check_waits(kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("arch", "name"),
-    [*product(["sm_90", *SHARED_KIB], matrix.ENTRIES), *product(SHARED_KIB, matrix.AMD_ENTRIES)],
-)
+@pytest.mark.parametrize(("arch", "name"), matrix.BUILDS)
 def test_the_matrix(arch, name, tmp_path):
     chosen = buildable(arch)
     for source in matrix.sources(name, chosen):
         kernels = kernels_of(source, tmp_path)
         assert kernels
         for kernel in kernels:
-            assert kernel.spilled_bytes == 0, f"{source.name}: {kernel.name} spills"
+            check_spills(source, kernel)
             if chosen.platform == "hip":
                 assert kernel.shared_bytes <= SHARED_KIB[arch] * 1024
             else:
@@ -104,9 +112,8 @@ def test_the_matrix(arch, name, tmp_path):
 
 @pytest.mark.slow
 def test_a_decode_kernel_without_its_wait_is_caught(tmp_path):
-    sources = matrix.sources(matrix.FEW[0], buildable("sm_90"))
-    (source,) = (one for one in sources if one.name == "decode")
-    faulty = replace(source, code=source.code.replace("wait_for_previous_kernel(results, p);", ""))
+    (source,) = matrix.sources("decode", buildable("sm_90"))
+    faulty = replace(source, code=source.code.replace("wait_for_previous_kernel(state, p);", ""))
     with pytest.raises(AssertionError, match="before it waits"):
         for kernel in kernels_of(faulty, tmp_path):
             check_waits(kernel)
@@ -115,30 +122,37 @@ def test_a_decode_kernel_without_its_wait_is_caught(tmp_path):
 def test_an_entry_that_falls_back_to_the_plain_kernel_is_caught(monkeypatch):
     monkeypatch.setattr(configs, "dim_warps", lambda problem: None)
     with pytest.raises(AssertionError, match="does not launch decode"):
-        matrix.sources.__wrapped__(matrix.FEW[0], Target("cuda", "sm_90", 13))
+        matrix.sources.__wrapped__("decode", NVIDIA)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", matrix.FEW)
-@pytest.mark.parametrize("arch", ["sm_80", "sm_100"])
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [
+        ("sm_80", "e4m3 by page"),
+        ("sm_80", "decode, drafts, e4m3"),
+        ("sm_100", "nvfp4"),
+        ("sm_100", "mla"),
+    ],
+)
 def test_other_nvidia_chips_build(arch, name, tmp_path):
     for source in matrix.sources(name, buildable(arch)):
         assert kernels_of(source, tmp_path)
 
 
 def all_sources(chosen):
-    names = matrix.ENTRIES | (matrix.AMD_ENTRIES if chosen.platform == "hip" else {})
-    return [source for name in names for source in matrix.sources(name, chosen)]
+    names = {name for arch, name in matrix.BUILDS if (arch in SHARED_KIB) == (chosen == AMD)}
+    return [source for name in sorted(names) for source in matrix.sources(name, chosen)]
 
 
-def test_every_kernel_is_in_the_matrix():
-    templates = set(HEADERS)
-    sources = [*all_sources(Target("hip", "gfx942")), *all_sources(Target("cuda", "sm_90", 13))]
-    assert {source.name for source in sources} == templates
+@pytest.mark.parametrize("chosen", [AMD, NVIDIA], ids=["hip", "cuda"])
+def test_every_kernel_is_in_the_matrix(chosen):
+    kernels = {name for name in HEADERS if header_of(name, chosen.platform)}
+    assert {source.name for source in all_sources(chosen)} == kernels
 
 
 def test_hipify_changes_and_writes_nothing(tmp_path):
-    by_name = {source.name: source for source in all_sources(Target("hip", "gfx942"))}
+    by_name = {source.name: source for source in all_sources(AMD)}
     files = {tmp_path / f"{name}.hip": source.render() for name, source in by_name.items()}
     for path, text in files.items():
         path.write_text(text)
@@ -175,7 +189,10 @@ def test_each_header_stands_alone(arch, tmp_path):
             "-arch=sm_90",
             "-DJITKV_SM=90",
         ],
-        "hip": lambda: [toolchain.home("hip") / "bin/hipcc", "-c", "--offload-arch=gfx942"],
+        "hip": lambda: [
+            toolchain.home("hip") / "bin/hipcc",
+            *("-c", "-fsyntax-only", "--cuda-device-only", "--offload-arch=gfx942"),
+        ],
     }[platform]()
     for path in TEMPLATES.glob("*/**/*.h"):
         # Headers for any platform are checked with the compiler that starts fastest.

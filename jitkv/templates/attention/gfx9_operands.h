@@ -33,9 +33,9 @@ JITKV_DEVICE void load_bytes(char* address, uint32_t* words) {
 }
 
 // A key that has no page is looked for in the first.
-JITKV_DEVICE Place readable_place(const auto& tile, uint32_t key) {
-  const Place place = tile.place(key);
-  return {uint32_t(greater(int(place.page), 0)), place.token};
+JITKV_DEVICE Place readable_place(auto tile, uint32_t key) {
+  tile.page = greater(int(tile.page), 0);
+  return tile.place(key);
 }
 
 // Where a dim of the warp's share lies. Those past the head's end repeat its first.

@@ -57,7 +57,9 @@ class PageLookup {
   JITKV_DEVICE int page(FaultSink errors) const {
     const int64_t entry = p_.table.bytes == 8 ? int64_t(high_) << 32 | low_ : high_;
     const auto note = [&](Fault fault, int64_t value) { report(errors, fault, value); };
-    return !is_wanted_ ? -1 : P::is_sparse ? checked_slot(reloaded(p_), entry, note) : checked_page(reloaded(p_), entry, note);
+    return !is_wanted_    ? -1
+           : P::is_sparse ? checked_slot(reloaded(p_), entry, note)
+                          : checked_page(reloaded(p_), entry, note);
   }
 
  private:
