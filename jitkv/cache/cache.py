@@ -152,7 +152,8 @@ class PagedKVCache:
                 f"attend: window must be a positive integer within layer {layer}'s own "
                 f"({cycle.window}), got {window!r}"
             )
-        requests = Requests(step._tables[pool.table], step.seq_lens, step._query_starts, step.tree)
+        table, prefixes = step._tables[pool.table], self._stepper.prefixes(step, pool.table)
+        requests = Requests(table, step.seq_lens, step._query_starts, step.tree, prefixes)
         return pool.attend(index, query, requests, options)
 
     def view(self, step: Step, layer: int, contiguous: bool = False) -> LayerView:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.attention.prefixes import prefixes_size
 from .step import keep_in_place
 
 ENTRY_BYTES = 4
@@ -49,6 +50,7 @@ class Size(NamedTuple):
             "slots": (torch.int64, (tables, rows + rows % 2)),
             "starts": (torch.int32, (requests + 1,)),
             "seq_lens": (torch.int32, (requests,)),
+            "prefixes": (torch.int32, (prefixes_size(requests),)),  # the host sends no groups
             # Table entries that the device has yet to learn of.
             "changed": (torch.int64, (changes,)),
             "changed_values": (torch.int32, (tables, changes)),
@@ -94,7 +96,7 @@ class Frame:
             keep_in_place(device[name])
             for name in ("positions", "starts", "seq_lens", "state_rows")
         )
-        self.tree = keep_in_place(device["tree"])
+        self.tree, self.prefixes = keep_in_place(device["tree"]), keep_in_place(device["prefixes"])
         self.tables = tuple(map(keep_in_place, tables))
         self.slots = tuple(keep_in_place(slots[: size.rows]) for slots in device["slots"])
         self.changes = (device["changed"].expand(size.tables, -1), device["changed_values"])

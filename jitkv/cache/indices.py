@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ops.attention.prefixes import MAX_REQUESTS
+from . import groups
 from .append import Placement, Plan
 from .entries import SPARE_ENTRY, ranges
 from .frames import ENTRY_BYTES, Buffers, Frame, Size
+from .pools import AttentionPool
 from .sequences import Sequences
-from .step import Step
+from .step import Groups, Step
 from .storage import Storage
 
 ops = torch.ops.jitkv
@@ -52,7 +55,8 @@ class StepBuilder:
         self._frames: dict[tuple[int, int, int], Frame] = {}
         self._filled: Frame | None = None
         self._last_shape: tuple[Frame, int] | None = None
-        self._clears_tables = self._has_trees = False
+        self._clears_tables = self._has_trees = self._has_finder = False
+        self._group_table, self._blind_batches = _group_table(storage), groups.blind_batches(device)
         self.tables_prepared = 0
         if largest := storage.sizes.largest_step:
             self._mirror_memory = self._mirror.new_empty(storage.sizes.mirror_entries)
@@ -87,6 +91,10 @@ class StepBuilder:
         """Do all that can fail, such as allocating, before the step changes any sequence."""
         if self._filled is None and self._has_tables:
             warm_batched_copy(self._device)
+        if not self._has_finder and self._shares_pages():
+            nothing = torch.zeros(1, 1, dtype=torch.int32, device=self._device)
+            ops.find_prefixes(nothing, nothing[0], self._sequences.page_size)
+            self._has_finder = True
         width = self._entries.width
         if pad_to is None:
             longest = max(self._sequences.columns(plan.longest), _LEAST_WIDTH)
@@ -158,7 +166,29 @@ class StepBuilder:
             _query_starts=None if row_per_request else frame.starts,
             _can_be_captured=pad_to is not None or self._entries.width <= _LEAST_WIDTH,
             _pad_to=pad_to,
+            _groups=self._groups(frame, plan, placed, pad_to) if row_per_request else None,
         )  # fmt: skip
+
+    def _shares_pages(self) -> bool:
+        number = self._group_table
+        return number is not None and self._sequences.tables[number].allocator.has_shared_pages
+
+    def _groups(
+        self, frame: Frame, plan: Plan, placed: Placement, pad_to: int | None
+    ) -> Groups | None:
+        number, page_size = self._group_table, self._sequences.page_size
+        if number is None or not 1 < frame.size.requests <= MAX_REQUESTS:
+            return None
+        table = self._sequences.tables[number]
+        are_found = (
+            self._shares_pages()
+            and len(plan.rows) > 1
+            and groups.saves_enough(table.values, placed.row_starts, plan.lengths, page_size)
+        )
+        if are_found:
+            frame.prefixes.copy_(ops.find_prefixes(frame.tables[number], frame.seq_lens, page_size))
+        serve_graphs = pad_to is not None and pad_to in self._blind_batches
+        return Groups(number, frame.prefixes, are_found, serve_graphs)
 
     def clear_stale_entries(self) -> None:
         """From now on, the tables hold -1 past each sequence's end.
@@ -176,6 +206,7 @@ class StepBuilder:
         host, requests = frame.host, len(plan.rows)
         host["starts"][0], host["starts"][requests:] = 0, plan.tokens
         host["starts"][1 : requests + 1] = plan.counts.cumsum()
+        host["prefixes"][:] = 0
         host["targets"][:], host["blank"][0] = frame.row_addresses, frame.blank_address
         if requests < frame.size.requests:
             host["state_rows"][requests:] = self._sequences.limits.max_sequences
@@ -211,6 +242,14 @@ class StepBuilder:
             host["changed_values"][:, : len(changed)] = np.maximum(values.take(changed, 1), -1)
             return True
         return False
+
+
+def _group_table(storage: Storage) -> int | None:
+    """The table of full attention layers, if they can read shared pages together."""
+    cycles = storage.blueprint.cycles
+    tables = (pool.table for pool in storage.pools if isinstance(pool, AttentionPool))
+    whole = (table for table in tables if not cycles[table].drops_tokens)
+    return next(whole, None) if groups.can_group(storage.device) else None
 
 
 def warm_batched_copy(device: torch.device) -> None:

@@ -34,6 +34,7 @@ class Requests(NamedTuple):
     seq_lens: Tensor
     query_starts: Tensor | None
     tree: Tensor | None
+    prefixes: Tensor | None = None
 
 
 class Memory(NamedTuple):
@@ -138,10 +139,10 @@ class AttentionPool(Pool):
                     ops.write_quantized(rows, None, cache, None, scale, None, *where, format.name)
 
     def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
-        table, seq_lens, query_starts, tree = requests
+        table, seq_lens, query_starts, tree, prefixes = requests
         cache = ("BLNHD", index, self.cache_dtype, 1, 0, *self.scales)
         *softmax, chunk = options
-        mask = (query_starts, True, chunk, tree)
+        mask = (query_starts, True, chunk, tree, prefixes)
         return ops.attend(query, *self.caches, table, seq_lens, *cache, *softmax, *mask)
 
 
@@ -188,7 +189,7 @@ class LatentPool(Pool):
             ops.write(key, None, cache, None, slots, "BLND", index)
 
     def attend(self, index: int, query: Tensor, requests: Requests, options: Options) -> Tensor:
-        table, seq_lens, query_starts, tree = requests
+        table, seq_lens, query_starts, tree, _ = requests
         sizes = (options.softmax_scale, self.value_size)
         cache = ("BLND", index, self.cache_dtype, 1, 0, *self.scales)
         return ops.decode_mla(

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,15 @@ def keep_in_place(tensor: Tensor) -> Tensor:
     if tensor.is_cuda:
         torch._dynamo.mark_static_address(tensor, guard=False)
     return tensor
+
+
+class Groups(NamedTuple):
+    """Which of a step's sequences start with the same pages of one table."""
+
+    table: int
+    prefixes: Tensor
+    are_found: bool  # or else `prefixes` has none
+    serve_graphs: bool  # which follows from the step's padded size alone
 
 
 @dataclass(eq=False, repr=False)
@@ -39,6 +48,7 @@ class Step:
     _query_starts: Tensor | None  # None when row r is sequence r
     _can_be_captured: bool  # whether later steps of its size have tables of the same width
     _pad_to: int | None
+    _groups: Groups | None = None
     _valid: bool = True
     _is_recorded: bool = False  # into a graph
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .append import Placement, Plan, append, plan_append
 from .drafts import Indices, plan_trees
@@ -125,6 +126,14 @@ class Stepper:
                 f"{call}: a captured step needs pad_to, as the tables of other steps move when "
                 "their sequences grow"
             )
+
+    def prefixes(self, step: Step, table: int) -> Tensor | None:
+        """For `attend`. A graph also serves later steps, so this one's pages cannot decide."""
+        groups = step._groups
+        if groups is None or groups.table != table:
+            return None
+        in_graph = torch.compiler.is_compiling() or self.capturing()
+        return groups.prefixes if (groups.serve_graphs if in_graph else groups.are_found) else None
 
     def note_write(self, step: Step, layer: int) -> None:
         self._progress[layer].is_written = True

@@ -50,6 +50,10 @@ def _warm_layers(storage: Storage, dtype: torch.dtype, trees: bool) -> None:
 
         query = like.new_zeros(_REQUESTS, layer.query_heads or pool.heads, pool.key_size)
         options = Options(1.0, layer.window, layer.sink_tokens, chunk=layer.chunk)
+        prefixes = None
+        if not isinstance(layer, LatentLayer):
+            prefixes = ops.find_prefixes(table, zeros, storage.blueprint.page_size)
         masks = (None, torch.ones_like(slots)) if trees else (None,)
-        for query_starts, tree in product((None, no_rows), masks):
-            pool.attend(index, query, Requests(table, zeros, query_starts, tree), options)
+        steps = (None, None), (None, prefixes), (no_rows, None)
+        for (starts, groups), tree in product(steps, masks):
+            pool.attend(index, query, Requests(table, zeros, starts, tree, groups), options)

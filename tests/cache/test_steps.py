@@ -178,16 +178,16 @@ def test_warm_builds_every_kernel_and_changes_nothing(real_backend, monkeypatch)
     assert warmed == built
 
 
-def test_warm_builds_the_kernels_for_trees_when_asked():
-    def kernels(**options):
-        cache = PagedKVCache([FULL, LATENT], 64, device="meta")
-        return set(sources_of(lambda: cache.warm(**options), target.named("sm_90")))
-
-    cache, rows = PagedKVCache([FULL], 64, device="meta"), torch.empty(2, 4, 32, device="meta")
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("layer", [FULL, LATENT], ids=["full", "latent"])
+def test_warm_builds_the_kernels_for_trees_when_asked(arch, layer):
+    cache, chip = PagedKVCache([layer], 64, device="meta"), target.Target("cuda", arch, 13)
+    rows = torch.empty(2, 4, 32 if layer is FULL else 48, dtype=torch.bfloat16, device="meta")
     step = cache.begin_step({"a": 2}, parents={"a": [-1, -1]})
-    needed = set(sources_of(lambda: cache.attend(step, 0, rows.bfloat16()), target.named("sm_90")))
-    assert needed <= kernels(trees=True)
-    assert not needed <= kernels()
+    needed = set(sources_of(lambda: cache.attend(step, 0, rows, 1.0), chip))
+    assert needed <= set(sources_of(lambda: cache.warm(trees=True), chip))
+    takes_any_mask = arch == "sm_90" and layer is FULL  # the prefill kernel does
+    assert (needed <= set(sources_of(cache.warm, chip))) == takes_any_mask
 
 
 def test_a_shared_layer_reads_its_sources_keys_and_has_none(real_backend):
