@@ -3,12 +3,14 @@
 import importlib
 import logging
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..build import dispatcher, store, target
+from ..cache import groups
+from ..ops.attention.prefixes import MAX_REQUESTS, prefixes_size
 from ..ops.recording import sources_of
 
 # An overload is called without the search that its packet makes on every call.
@@ -17,6 +19,7 @@ _write_quantized = torch.ops.jitkv.write_quantized.default
 _rotary_write = torch.ops.jitkv.rotary_write.default
 _decode = torch.ops.jitkv.decode_into.default
 _attend = torch.ops.jitkv.attend_into.default
+_find_prefixes = torch.ops.jitkv.find_prefixes.default
 
 _SAMPLE_REQUESTS = 3
 _SAMPLE_WIDTHS = (1, 64)  # queries for each request: an op may choose its kernel by them
@@ -33,6 +36,27 @@ class Requests:
     has_prefill: bool = False
     causal: bool = True
     tree: Tensor | None = None
+    prefixes: Tensor | None = None
+
+
+class PrefixFinder:
+    """Finds a decode step's shared prefixes, into memory that CUDA graphs can read.
+
+    An engine does not say whether pages are shared, and a graph could not choose by that. So the
+    number of requests decides, which is the same at a graph's capture and at each replay.
+    """
+
+    def __init__(self, page_size: int, device: torch.device, can_share: bool) -> None:
+        self._page_size = page_size
+        self._batches = groups.blind_batches(device) if can_share else range(0)
+        size = prefixes_size(MAX_REQUESTS) if self._batches else 0
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+
+    def update(self, requests: Requests) -> Requests:
+        if requests.query_starts is None and requests.seq_lens.shape[0] in self._batches:
+            found = _find_prefixes(requests.page_table, requests.seq_lens, self._page_size)
+            requests.prefixes = self._buffer[: found.shape[0]].copy_(found)
+        return requests
 
 
 @dataclass(frozen=True)
@@ -47,6 +71,15 @@ class Pages:
     value_scale: Tensor | None = None
     computes_scales: bool = False
     pad_slot: int = -1
+    factors: tuple[Tensor, ...] = ()  # of nvfp4's K and V
+
+    def looks(self) -> tuple[Hashable, ...]:
+        """Pages that are equal in this have the same kernels."""
+        return tuple(
+            (one.dtype, one.shape, one.stride()) if isinstance(one, Tensor) else one
+            for name, one in vars(self).items()
+            if name != "factors"
+        )
 
 
 @dataclass(frozen=True)
@@ -75,7 +108,7 @@ class PagedAttention:
         if p.computes_scales:
             _write_quantized(
                 key, value, p.key_cache, p.value_cache, p.key_scale, p.value_scale, slots,
-                p.layout, 0, p.cache_dtype, None, p.pad_slot,
+                p.layout, 0, p.cache_dtype, None, p.pad_slot, *p.factors,
             )  # fmt: skip
         else:
             _write(
@@ -112,10 +145,11 @@ class PagedAttention:
             p.layout, 0, p.cache_dtype, 1, 0, p.key_scale, p.value_scale, self.softmax_scale,
             self.window, 0, self.softcap, sinks, starts,
         )  # fmt: skip
-        if requests.has_prefill or not requests.causal or requests.tree is not None:
-            _attend(*arguments, requests.causal, None, requests.tree)
+        causal, tree, prefixes = requests.causal, requests.tree, requests.prefixes
+        if requests.has_prefill or not causal or tree is not None or prefixes is not None:
+            _attend(*arguments, causal, None, tree, prefixes, False, *p.factors)
         else:
-            _decode(*arguments)
+            _decode(*arguments, *p.factors)
 
     def sample_calls(self) -> None:
         """One call of each kind that serving makes, for ops/recording.py."""
@@ -127,17 +161,16 @@ class PagedAttention:
         slots = sample_slots(device)
         key, value = (rows(len(slots), s.kv_heads, size) for size in (s.key_size, s.value_size))
         self.write(key, value, slots)
-        for tokens, requests in sample_steps(device):
+        steps = sample_steps(device)
+        count, decodes = steps[0]
+        prefixes = _find_prefixes(decodes.page_table, decodes.seq_lens, 1)
+        for tokens, requests in (*steps, (count, replace(decodes, prefixes=prefixes))):
             query, out = (rows(tokens, s.query_heads, size) for size in (s.key_size, s.value_size))
             self.attend(out, query, requests)
 
     def build_kernels(self) -> None:
         """An engine's warm-up may miss a kind of step, whose first request would then compile."""
-        looks = [
-            (one.dtype, one.shape, one.stride()) if isinstance(one, Tensor) else one
-            for one in vars(self.pages).values()
-        ]
-        build_once((self.shape, *looks), self.sample_calls, self.pages.key_cache.device)
+        build_once((self.shape, self.pages.looks()), self.sample_calls, self.pages.key_cache.device)
 
 
 def sample_slots(device: torch.device) -> Tensor:
@@ -145,7 +178,7 @@ def sample_slots(device: torch.device) -> Tensor:
 
 
 def sample_steps(device: torch.device) -> list[tuple[int, Requests]]:
-    """Each kind of step, and its number of tokens."""
+    """Each kind of step, plain decodes first, and its number of tokens."""
 
     def zeros(*shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int64, device=device)

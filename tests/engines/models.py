@@ -2,9 +2,13 @@
 
 import functools
 import random
+import statistics
 
 import torch
 import transformers
+
+from jitkv import reference
+from jitkv.formats import formats_named
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 8
@@ -58,13 +62,32 @@ def round_to_fp8(rows):
     return rows.to(torch.float8_e4m3fn).float()
 
 
+def stored_as(formats):
+    """K's rounding and V's, in formats whose scales are computed."""
+
+    def rounding(format, rows):
+        tokens = rows[0].transpose(0, 1)
+        count, heads, size = tokens.shape
+        cache = torch.zeros(1, count, heads, format.row_size(size), dtype=format.dtype)
+        shape, dtype = format.token_scale(size)
+        scale, where = torch.zeros(1, count, heads, *shape, dtype=dtype), ("BNHD", 0, format.name)
+        reference.write_quantized(
+            tokens, None, cache, None, scale, None, torch.arange(count), *where
+        )
+        out, table, starts = torch.empty_like(tokens), torch.tensor([[0]]), torch.tensor([0, count])
+        reference.gather(cache, None, table, starts, out, None, *where, key_scale=scale)
+        return out.transpose(0, 1)[None]
+
+    return [functools.partial(rounding, format) for format in formats_named("", formats)]
+
+
 class _RoundingCache(transformers.DynamicCache):
     def __init__(self, rounding):
         super().__init__()
-        self.rounding = rounding
+        self.round_key, self.round_value = [rounding] * 2 if callable(rounding) else rounding
 
     def update(self, key, value, *args, **kwargs):
-        return super().update(self.rounding(key), self.rounding(value), *args, **kwargs)
+        return super().update(self.round_key(key), self.round_value(value), *args, **kwargs)
 
 
 @torch.no_grad()
@@ -77,10 +100,14 @@ def log_probabilities(model, prompt, tokens, rounding=None):
 
 def assert_greedy(model, prompts, results, rounding=None):
     """Each result is the new tokens, and their log-probabilities or None."""
+    gaps = []
     for prompt, (tokens, reported) in zip(prompts, results, strict=True):
         assert len(tokens) >= NEW_TOKENS
         expected = log_probabilities(model, prompt, tokens, rounding)
         assert list(tokens) == expected.argmax(-1).tolist()
         if reported is not None:
             chosen = expected[range(len(tokens)), list(tokens)]
-            torch.testing.assert_close(torch.tensor(reported), chosen, rtol=0, atol=1e-3)
+            gaps += (torch.tensor(reported) - chosen).abs().tolist()
+    if gaps:
+        # In a quantised cache, a value that lies between two codes may round the other way.
+        assert max(gaps) < (0.05 if rounding else 1e-3) and statistics.median(gaps) < 1e-3, gaps

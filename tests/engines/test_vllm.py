@@ -10,13 +10,14 @@ import torch
 from jitkv import reference
 from jitkv.build import dispatcher
 from jitkv.integrations import engine
-from tests.engines.kernels import H100, kernels_used, kernels_warmed
+from tests.engines.kernels import H100, fresh_prefixes, kernels_used, kernels_warmed
 from tests.engines.models import (
     WINDOWED,
     assert_greedy,
     random_prompts,
     round_to_fp8,
     save_tiny,
+    stored_as,
     text_prompts,
 )
 from tests.engines.vllm_engine import (
@@ -44,18 +45,24 @@ def test_a_draft_model_that_is_the_target_has_every_draft_accepted(tmp_path):
     model = save_tiny(tmp_path, "qwen3", head_dim=16)
     drafting = {"model": model, "num_speculative_tokens": 3, "attention_backend": "JITKV"}
     options = {"disable_log_stats": False, "speculative_config": drafting}
-    with running(model, **options, **with_graphs("FULL_DECODE_ONLY", [2, 4])) as llm:
+    options |= with_graphs("FULL_DECODE_ONLY", [2, 4])
+    with fresh_prefixes(least=2) as batches, running(model, **options) as llm:
         capture_graphs(llm)
+        batches.clear()
         assert_greedy(model, PROMPTS, generate(llm, PROMPTS))
         counts = {one.name: getattr(one, "value", None) for one in llm.get_metrics()}
     drafted = counts["vllm:spec_decode_num_draft_tokens"]
     assert counts["vllm:spec_decode_num_accepted_tokens"] == drafted > 0
+    assert batches
 
 
 def test_a_window_and_sinks_with_graphs_for_decode(windowed):
-    with running(windowed, **with_graphs("FULL_DECODE_ONLY", [2, 4])) as llm:
+    graphs = with_graphs("FULL_DECODE_ONLY", [2, 4])
+    with fresh_prefixes(least=3) as batches, running(windowed, **graphs) as llm:
         replays = capture_graphs(llm)
+        batches.clear()
         assert_greedy(windowed, PROMPTS, generate(llm, PROMPTS))
+    assert batches == {4}
     assert {replay.num_reqs for replay in replays} == {2, 4}
 
 
@@ -77,14 +84,13 @@ def test_odd_layouts_and_block_sizes(windowed, monkeypatch, layout, block_size):
         assert_greedy(windowed, PROMPTS, generate(llm, PROMPTS, expect_hit=False))
 
 
-def _round_to_int8_rows(rows):
-    scale = rows.abs().amax(-1, keepdim=True) / 127
-    return (rows / scale).round() * scale
-
-
-def test_a_scale_for_each_token_and_head(windowed):
-    with running(windowed, kv_cache_dtype="int8_per_token_head") as llm:
-        assert_greedy(windowed, PROMPTS, generate(llm, PROMPTS), rounding=_round_to_int8_rows)
+@pytest.mark.parametrize(
+    ("cache_dtype", "formats"),
+    [("int4_per_token_head", "int4"), ("nvfp4", "nvfp4"), ("int8_int4", "int8,int4")],
+)
+def test_scales_for_each_token_and_head(windowed, cache_dtype, formats):
+    with running(windowed, kv_cache_dtype=cache_dtype) as llm:
+        assert_greedy(windowed, PROMPTS, generate(llm, PROMPTS), rounding=stored_as(formats))
 
 
 def test_fp8_with_a_scale_for_each_head_and_after_new_weights(windowed):
@@ -193,7 +199,10 @@ def test_the_hooks_that_only_a_gpu_or_a_block_drafter_reaches(windowed):
     with running(windowed) as llm, torch.inference_mode():
         layer = attention_layers(llm)[0]
         builder = layer.attn_backend.get_builder_cls()(
-            None, [layer.layer_name], llm.llm_engine.vllm_config, query.device
+            SimpleNamespace(block_size=16),
+            [layer.layer_name],
+            llm.llm_engine.vllm_config,
+            query.device,
         )
         layer.impl.do_rope_and_kv_cache_update(
             layer, query, key, value, positions, cos_sin, True, layer.kv_cache, step.slot_mapping,
@@ -233,7 +242,7 @@ def test_a_bad_index_reaches_vllms_log(windowed, caplog):
     [
         ("latent", {}, "whose back end is JITKV_MLA"),
         ("windowed", {"attention_backend": "JITKV_MLA"}, "whose back end is JITKV'"),
-        ("windowed", {"kv_cache_dtype": "int4_per_token_head"}, "kv_cache_dtype not supported"),
+        ("windowed", {"kv_cache_dtype": "nvfp4_4over6"}, "kv_cache_dtype not supported"),
     ],
 )
 def test_what_it_cannot_do_stops_the_start(request, model, options, reason):

@@ -12,8 +12,9 @@ import torch
 import jitkv
 from jitkv import cli, reference
 from jitkv.build.target import Target
+from jitkv.cache import groups
 from jitkv.integrations import engine, sglang, vllm
-from jitkv.integrations.engine import PagedAttention, Requests, Shape
+from jitkv.integrations.engine import PagedAttention, PrefixFinder, Requests, Shape
 from jitkv.integrations.sglang.translate import pages_of, tree_bits
 from jitkv.integrations.vllm.cells import CELLS
 from jitkv.ops.recording import sources_of
@@ -22,6 +23,7 @@ from jitkv.prebuild.config import Model
 from jitkv.prebuild.engines import BACKENDS
 from tests.attention.batches import BF16, E4M3
 
+H100 = Target("cuda", "sm_90", 13)
 SHAPE = Shape(BF16, 8, 2, 64, 64)
 LAYER = jitkv.AttentionLayer(2, 64, query_heads=8)
 
@@ -31,7 +33,9 @@ def _vllm_pages(cache_dtype, device):
     dtype = torch.uint8 if cell.codes else BF16
     cache = torch.zeros(4, 16, 2, cell.size(64, 64), dtype=dtype, device=device).transpose(1, 2)
     scales = torch.tensor([[0.5, 0.1], [0.02, 2.0]], device=device)
-    return cell.pages(cache, (64, 64), tuple(scales), E4M3)
+    return cell.pages(
+        cache, (64, 64), tuple(scales[:, :1] if cell.codes == "nvfp4" else scales), E4M3
+    )
 
 
 def _sglang_pages(dtype, device):
@@ -45,6 +49,9 @@ def _sglang_pages(dtype, device):
         (_vllm_pages, "auto", 0.02),
         (_vllm_pages, "fp8", 0.25),
         (_vllm_pages, "int8_per_token_head", 0.06),
+        (_vllm_pages, "int4_per_token_head", 0.7),
+        (_vllm_pages, "nvfp4", 0.8),
+        (_vllm_pages, "int8_int4", 0.4),
         (_sglang_pages, BF16, 0.02),
         (_sglang_pages, E4M3, 0.25),
     ],
@@ -69,12 +76,48 @@ def test_a_layer_reads_what_it_wrote(real_backend, make_pages, cache_dtype, tole
     torch.testing.assert_close(decode[0].cpu(), expected[19], rtol=0, atol=tolerance)
 
 
+def test_the_cells_have_the_sizes_in_the_manual():
+    names = "int8_per_token_head", "int8_int4", "int4_per_token_head", "nvfp4"
+    assert [CELLS[name].size(128, 128) for name in names] == [272, 208, 144, 144]
+
+
+@pytest.mark.parametrize(
+    ("requests", "is_ragged", "can_share", "looks"),
+    [(33, False, True, True), (32, False, True, False), (4097, False, True, False),
+     (64, True, True, False), (64, False, False, False)],
+)  # fmt: skip
+def test_only_large_decode_steps_look_for_prefixes(
+    monkeypatch, requests, is_ragged, can_share, looks
+):
+    monkeypatch.setattr(groups, "can_group", lambda device: True)
+    finder, zeros = (
+        PrefixFinder(16, torch.device("cpu"), can_share),
+        torch.zeros(requests + 1).int(),
+    )
+    step = Requests(zeros[1:, None], zeros[1:], zeros if is_ragged else None)
+    assert (finder.update(step).prefixes is not None) == looks
+
+
 @pytest.mark.parametrize("cache_dtype", CELLS)
 def test_each_of_vllms_cells_runs_on_tensor_cores(cache_dtype):
-    h100, dtype = Target("cuda", "sm_90", 13), torch.float16 if cache_dtype == "float16" else BF16
-    backend = BACKENDS["vllm"](Model((LAYER,)), h100, dtype, 64, cache_dtype, None, "tensor")
-    kernels = {source.name for source in sources_of(backend.calls, h100)}
+    dtype = torch.float16 if cache_dtype == "float16" else BF16
+    backend = BACKENDS["vllm"](Model((LAYER,)), H100, dtype, 64, cache_dtype, None, "tensor")
+    kernels = {source.name for source in sources_of(backend.calls, H100)}
     assert "decode" in kernels and "decode_plain" not in kernels
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8", "int4_per_token_head", "nvfp4"])
+def test_warm_covers_a_step_with_prefixes(monkeypatch, cache_dtype):
+    monkeypatch.setattr(groups, "can_group", lambda device: True)
+    finder = PrefixFinder(16, torch.device("cpu"), can_share=True)
+    attention = PagedAttention(SHAPE, _vllm_pages(cache_dtype, "cpu"))
+    step = Requests(torch.zeros(64, 528).int(), torch.zeros(64).int())
+    query, out = torch.empty(64, 12, 64, dtype=BF16)[:, :8], torch.empty(64, 8, 64, dtype=BF16)
+    used = sources_of(lambda: attention.attend(out, query, finder.update(step)), H100)
+    assert {source.name for source in used} > {"find_prefixes", "prefill", "merge_prefixes"}
+    scales = "head" if cache_dtype == "fp8" else "tensor"
+    backend = BACKENDS["vllm"](Model((LAYER,)), H100, BF16, 16, cache_dtype, None, scales)
+    assert set(used) <= set(sources_of(backend.calls, H100))
 
 
 @pytest.mark.parametrize("has_old_keys", [False, True])

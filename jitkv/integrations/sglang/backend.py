@@ -7,9 +7,10 @@ import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.runtime_context import get_memory
 from torch import Tensor
 
-from ..engine import PagedAttention, Shape, log_fault
+from ..engine import PagedAttention, PrefixFinder, Shape, log_fault
 from .refusals import check_supported
 from .steps import GraphBuffers, Step, StepMaker
 from .translate import pages_of
@@ -32,6 +33,8 @@ class JitkvBackend(AttentionBackend):
         self.forward_metadata: Step | None = None
         self._dtype, self._page_size = runner.dtype, runner.page_size
         self._steps = StepMaker(runner)
+        device, can_share = self._steps.req_to_token.device, not get_memory().disable_radix_cache
+        self._prefixes = PrefixFinder(self._page_size, device, can_share)
         self._layers: dict[RadixAttention, tuple[PagedAttention, bool]] = {}
         stored = set(self.kv_layers.layer_ids())
         for layer in layers:
@@ -55,6 +58,8 @@ class JitkvBackend(AttentionBackend):
         log_fault(_log)
         is_idle = forward_batch.forward_mode.is_idle()
         self.forward_metadata = None if is_idle else self._steps.make(forward_batch)
+        if self.forward_metadata:
+            self._prefixes.update(self.forward_metadata.requests)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._buffers = GraphBuffers(self._steps, self._page_size, max_bs, max_num_tokens)
@@ -71,6 +76,7 @@ class JitkvBackend(AttentionBackend):
         log_fault(_log)
         step = self._steps.make(forward_batch)
         self.forward_metadata = self._buffers.hold(step, len(forward_batch.input_ids))
+        self._prefixes.update(self.forward_metadata.requests)
 
     def update_verify_buffers_to_fill_after_draft(
         self, spec_info: Any, cuda_graph_bs: int | None

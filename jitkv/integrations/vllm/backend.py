@@ -22,7 +22,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
 from ...formats import FLOAT_DTYPES
 from ...ops.attention.launch import MAX_HEAD_SIZE
-from ..engine import PagedAttention, Requests, Shape, log_fault
+from ..engine import PagedAttention, PrefixFinder, Requests, Shape, log_fault
 from .cells import CELLS, ScaledCell
 
 log = init_logger("vllm.jitkv")  # only a child of vLLM's logger reaches its handlers
@@ -54,6 +54,8 @@ class JitkvMetadataBuilder(AttentionMetadataBuilder[Requests]):
         windows = [layers[name].sliding_window for name in layer_names]
         self._narrowest_window = min(filter(None, windows), default=None)
         self._most_decode_queries = max_decode_query_len(vllm_config)
+        can_share = vllm_config.cache_config.enable_prefix_caching and not all(windows)
+        self._prefixes = PrefixFinder(kv_cache_spec.block_size, device, can_share)
 
     def build(
         self,
@@ -69,12 +71,12 @@ class JitkvMetadataBuilder(AttentionMetadataBuilder[Requests]):
             self._check_non_causal(step.causal, most_queries)
         table, lengths = step.block_table_tensor, step.seq_lens
         if most_queries == 1 and step.num_actual_tokens == step.num_reqs:
-            return Requests(table, lengths)
+            return self._prefixes.update(Requests(table, lengths))
         has_prefill = most_queries > self._most_decode_queries
         return Requests(table, lengths, step.query_start_loc, has_prefill, step.causal)
 
     def update_draft_decode_metadata(self, metadata: Requests) -> None:
-        """Nothing is derived from the buffers."""
+        self._prefixes.update(metadata)
 
     def _check_non_causal(self, causal: bool | Tensor, most_queries: int) -> None:
         if isinstance(causal, Tensor):

@@ -4,15 +4,15 @@ A layer's cache is [pages, heads, page size, cell], in any stride order. A cell 
 and then its V for one head.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...formats import dtype_name
+from ...formats import CacheFormat, dtype_name, formats_named
 from ..engine import Pages
 
-_SCALE_BYTES = 4
 _ROW_ALIGNMENT = 16  # of the rows that tensor-core kernels load
 _PLATFORM_FP8 = "fp8"
 
@@ -39,22 +39,40 @@ class Cell:
 
 
 class ScaledCell(Cell):
-    """K, V, padding, and an fp32 scale for each.
+    """K, V, padding, and then the scales of each.
 
     vLLM's Triton back end puts K's scale before V, which leaves the rows unaligned.
     """
 
     def size(self, key_size: int, value_size: int) -> int:
-        used = key_size + value_size + 2 * _SCALE_BYTES
+        used = sum(map(sum, self._bytes(key_size, value_size)))
         return -(-used // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
     def pages(
         self, cache: Tensor, sizes: tuple[int, int], scales: tuple[Tensor, Tensor], fp8: torch.dtype
     ) -> Pages:
-        key, value = cache[..., : sum(sizes)].split(list(sizes), dim=-1)
-        both = cache[..., -2 * _SCALE_BYTES :].view(torch.float32).transpose(1, 2)
-        key_scale, value_scale = both.unbind(-1)
-        return Pages(key, value, "BHND", self.cache_dtype(fp8), key_scale, value_scale, True)
+        row_bytes, scale_bytes = self._bytes(*sizes)
+        key, value = cache[..., : sum(row_bytes)].split(row_bytes, dim=-1)
+        parts = cache[..., -sum(scale_bytes) :].transpose(1, 2).split(scale_bytes, dim=-1)
+        key_scale, value_scale = (
+            part.view(dtype) if shape else part.view(dtype).squeeze(-1)
+            for part, (shape, dtype) in zip(parts, self._scales(*sizes), strict=True)
+        )
+        factors = scales if self.codes == "nvfp4" else ()
+        name = self.cache_dtype(fp8)
+        return Pages(key, value, "BHND", name, key_scale, value_scale, True, factors=factors)
+
+    def _formats(self) -> tuple[CacheFormat, CacheFormat]:
+        """For their sizes, which each platform's fp8 has in common."""
+        return formats_named("a cell", str(self.cache_dtype(torch.float8_e4m3fn)))
+
+    def _scales(self, *sizes: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        return [one.token_scale(size) for one, size in zip(self._formats(), sizes, strict=True)]
+
+    def _bytes(self, *sizes: int) -> tuple[list[int], list[int]]:
+        """Of K and V, and of their scales."""
+        rows = [one.row_size(size) for one, size in zip(self._formats(), sizes, strict=True)]
+        return rows, [math.prod(shape) * dtype.itemsize for shape, dtype in self._scales(*sizes)]
 
 
 CELLS = {
@@ -66,6 +84,9 @@ CELLS = {
     "fp8_e5m2": Cell("float8_e5m2"),
     "fp8_per_token_head": ScaledCell(_PLATFORM_FP8),
     "int8_per_token_head": ScaledCell("int8"),
+    "int4_per_token_head": ScaledCell("int4"),
+    "nvfp4": ScaledCell("nvfp4"),
+    "int8_int4": ScaledCell("int8,int4"),  # jitkv_plugins.py registers this name
 }
 # vLLM's own code reads an MLA cache too, in prefill.
 LATENT_CELLS = {name: CELLS[name] for name in ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")}

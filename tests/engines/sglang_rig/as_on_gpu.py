@@ -4,6 +4,7 @@ Decodes and verifications are padded, and read the tensors of one stand-in for a
 masks come in the GPU's form.
 """
 
+import contextlib
 import copy
 import importlib
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import torch
 
 _GRAPH_REQUESTS = 5
+_PATCHES = contextlib.ExitStack()  # for the life of the process
 
 
 def register():
@@ -59,6 +61,9 @@ def _make(runner):
     if not runner.spec_algorithm.is_none():
         _speculate_with_triton()
     from jitkv.integrations.sglang import JitkvBackend
+    from tests.engines.kernels import fresh_prefixes
+
+    batches = _PATCHES.enter_context(fresh_prefixes(least=_GRAPH_REQUESTS))
 
     tokens = _GRAPH_REQUESTS * runner.decode_num_tokens_per_req()
 
@@ -87,6 +92,9 @@ def _make(runner):
             slots = _padded(batch.out_cache_loc, tokens)
             static = SimpleNamespace(forward_mode=batch.forward_mode, out_cache_loc=slots)
             rows = (_padded(one, tokens) for one in (q, k, v))
-            return super().forward(*rows, layer, static, *args, **kwargs)[: len(q)]
+            out = super().forward(*rows, layer, static, *args, **kwargs)
+            is_full = (layer.sliding_window_size or -1) < 0
+            assert batches or not (is_full and batch.forward_mode.is_decode())
+            return out[: len(q)]
 
     return Replaying(runner)
