@@ -20,7 +20,7 @@ from .rows import Agreement, Values, all_rows
 
 WAVES = (
     "FLASH_ATTN,JITKV,TRITON_ATTN,JITKV:compile",
-    "FLASH_ATTN:fp8,JITKV:fp8,TRITON_ATTN:fp8,JITKV:mixed-graphs",
+    "FLASH_ATTN:fp8,JITKV:fp8,JITKV:int4_per_token_head,JITKV:mixed-graphs",
     "JITKV:growing-cache",
 )
 
@@ -50,14 +50,13 @@ def _arguments() -> argparse.Namespace:
     return args
 
 
-def _line(title: str, values: Values, is_speed: bool) -> str:
-    """A speed is followed by its ratio to that of the wave's first arm."""
-    first = next(iter(values.values()), 0)
-    cells = [
-        f"{name} {value:.0f} ({value / first:.3f}x)" if is_speed else f"{name} {value:.4f}"
-        for name, value in values.items()
-    ]
-    return f"{title}: {' | '.join(cells)}"
+def _speed(name: str, row: Values) -> str:
+    """With its ratio to the first arm that has its cache dtype, or else to the first of all."""
+    dtype = Arm.named(name).cache_dtype
+    alike = next(one for one in row if Arm.named(one).cache_dtype == dtype)
+    base = next(iter(row)) if alike == name else alike
+    ratio = "" if base == name else f" ({row[name] / row[base]:.3f}x {base})"
+    return f"{name} {row[name]:.0f}{ratio}"
 
 
 def _run(waves: list[list[Engine]], args: argparse.Namespace) -> None:
@@ -75,8 +74,12 @@ def _run(waves: list[list[Engine]], args: argparse.Namespace) -> None:
         for row in rows:
             is_speed = not isinstance(row, Agreement)
             if values := row.measure([one for one in wave if not (is_speed and one.arm.mode)]):
-                print(_line(row.title, values, is_speed))
-                results.setdefault(row.title, {}).update(values)
+                so_far = results[row.title] = results.get(row.title, {}) | values
+                cells = (
+                    _speed(name, so_far) if is_speed else f"{name} {value:.4f}"
+                    for name, value in values.items()
+                )
+                print(f"{row.title}: {' | '.join(cells)}")
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
         for engine in wave:

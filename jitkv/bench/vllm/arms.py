@@ -32,6 +32,8 @@ MODES: dict[str, dict[str, Any]] = {
     # vLLM's default cache, which it sizes from the free memory. So start this arm alone.
     "growing-cache": {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3},
 }
+# With some room for scales. Any other cache takes at most 1.1.
+_VALUE_BYTES = {"auto": 2, "bfloat16": 2, "int4_per_token_head": 0.6, "nvfp4": 0.6}
 _TIMED_CACHE_TOKENS, _CHECKED_CACHE_TOKENS = 147456, 2048
 
 
@@ -55,8 +57,7 @@ class Arm:
         """For `vllm.LLM`."""
         head_size = model["hidden_size"] // model["num_attention_heads"]
         token_bytes = 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * head_size
-        # An 8-bit cache gets some room for scales.
-        token_bytes *= 2 if self.cache_dtype in ("auto", "bfloat16") else 1.1
+        token_bytes *= _VALUE_BYTES.get(self.cache_dtype, 1.1)
         tokens = _CHECKED_CACHE_TOKENS if self.mode else _TIMED_CACHE_TOKENS
         skipped = ("enable_jit_warmup", "enable_cutedsl_warmup", "enable_flashinfer_autotune")
         return {
