@@ -133,7 +133,7 @@ def sources_for(
         if layout is None:
             sources += sources_of(functools.partial(cache_object_calls, *common), chosen)
         else:
-            sources += sources_of(Engine(*common, layout, scales).calls, chosen)
+            sources += sources_of(Engine(*common, layout, scales, True).calls, chosen)
     return list(dict.fromkeys(sources))
 
 

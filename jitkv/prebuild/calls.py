@@ -27,7 +27,7 @@ def cache_object_calls(
     cache = PagedKVCache(
         model.layers, _PAGES * page_size, _REQUESTS, None, 0, page_size, cache_dtype, "meta"
     )
-    cache.warm(dtype)
+    cache.warm(dtype, trees=True)
 
 
 def _meta(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
@@ -40,6 +40,10 @@ def _per_request() -> Tensor:
 
 def _starts() -> Tensor:
     return _meta(_REQUESTS + 1)
+
+
+def _tree() -> Tensor:
+    return _meta(_REQUESTS, dtype=torch.int64)
 
 
 def _table() -> Tensor:
@@ -56,6 +60,7 @@ class Engine:
     page_size: int
     layout: str
     scales: str
+    attends: bool = False  # whether it also has prefills, trees and shared prefixes
 
     @property
     def formats(self) -> tuple[CacheFormat, CacheFormat]:
@@ -114,10 +119,13 @@ class Engine:
         elif self.scales != "page":
             computed = {name.replace("_scale", "_scale_out"): one for name, one in scaled.items()}
             self._rotary_calls(query, rows, caches, computed)
+        ops, read = torch.ops.jitkv, (query, *caches, _table(), _per_request())
         for starts in (None, _starts()):
-            torch.ops.jitkv.decode(
-                query, *caches, _table(), _per_request(), query_starts=starts, **scaled
-            )
+            ops.decode(*read, query_starts=starts, **scaled)
+        if self.attends:
+            ops.attend(*read, prefixes=ops.find_prefixes(*read[-2:], self.page_size), **scaled)
+            for starts, tree in product((None, _starts()), (None, _tree())):
+                ops.attend(*read, query_starts=starts, tree=tree, **scaled)
 
     def _latent_calls(self, layer: LatentLayer) -> None:
         """One tensor is both "BND" and "BN(2D)": rows come whole, or as latent and rotary part."""
@@ -141,10 +149,12 @@ class Engine:
             self._write_and_gather(parts, (cache, None), (scale, scale), packed)
         self._write_and_gather((self._rows(1, width), None), (cache, None), (scale, None), whole)
         query = self._rows(layer.query_heads or 1, width)
-        for starts in (None, _starts()):
+        for starts, tree in [(None, None), (_starts(), None)] + [
+            (_starts(), _tree())
+        ] * self.attends:
             torch.ops.jitkv.decode_mla(
                 query, cache, _table(), _per_request(), 1.0, layer.latent_size, whole,
-                cache_dtype=self._argument, scale=scale, query_starts=starts,
+                cache_dtype=self._argument, scale=scale, query_starts=starts, tree=tree,
             )  # fmt: skip
 
     def _write_and_gather(self, rows: _Pair, caches: _Pair, scales: _Pair, layout: str) -> None:

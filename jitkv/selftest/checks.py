@@ -125,6 +125,30 @@ def _reads() -> Iterator[Check]:
     arguments = (_random(4, 16, 512), torch.zeros(4, 16), *latent)
     yield Check("decode_mla_into", "", arguments, tolerance=_ROUNDING)
 
+    listed = torch.randint(-40, PAGES * PAGE_SIZE, (4, 100), dtype=torch.int32)
+    sparse = (*latent[:2], listed, 0.05)
+    yield Check("decode_mla_sparse", "", sparse, tolerance=_ROUNDING)
+    rows, where = torch.zeros(PAGES, PAGE_SIZE, 656, dtype=torch.uint8), ("BND", 0, "fp8_ds_mla")
+    reference.write(
+        latent[1].flatten(0, 1), None, rows, None, torch.arange(rows[..., 0].numel()), *where
+    )
+    arguments = (*arguments[:2], sparse[0], rows, listed, 0.05, 512, *where, None, lengths)
+    yield Check("decode_mla_sparse_into", "fp8_ds_mla", arguments, tolerance=_ROUNDING)
+
+
+def _prefixes() -> Iterator[Check]:
+    """What `find_prefixes` returns is private, so the attention that uses it is compared."""
+
+    def attend_in_groups(*arguments: Tensor) -> Tensor:
+        prefixes = torch.ops.jitkv.find_prefixes(*arguments[3:], PAGE_SIZE)
+        return torch.ops.jitkv.attend(*arguments, prefixes=prefixes)
+
+    table = torch.stack([torch.randperm(PAGES) for _ in range(7)]).int()
+    table[2:, :18] = table[0, :18]  # all but one request
+    lengths = torch.tensor([300, 150, 289, 384, 310, 333, 290]).int()
+    arguments = (_random(7, 8, WIDTH), *_caches(), table, lengths)
+    yield Check("find_prefixes", "", arguments, reference.attend, _ROUNDING, attend_in_groups)
+
 
 def _four_bit() -> Iterator[Check]:
     lengths, starts = torch.tensor(_LENGTHS).int(), _starts(140, 0, 3, 1)
@@ -282,6 +306,7 @@ def all_checks() -> list[Check]:
         return [
             *_writes(),
             *_reads(),
+            *_prefixes(),
             *_four_bit(),
             *_copies(),
             *_drop_in_writes(),

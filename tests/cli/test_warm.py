@@ -34,7 +34,7 @@ def planned(monkeypatch, chosen, model=LLAMA, **options):
 
 
 @pytest.mark.parametrize("chosen", [SM_90, GFX942], ids=lambda one: one.arch)
-@pytest.mark.parametrize("tokens", [1, 7, 5000])
+@pytest.mark.parametrize("tokens", [1, 7, 4000])
 def test_it_covers_an_engine_with_views_of_one_pool(monkeypatch, chosen, tokens):
     def serve():
         query, key, value = meta(tokens, 12, 128).split([8, 2, 2], dim=1)
@@ -43,7 +43,12 @@ def test_it_covers_an_engine_with_views_of_one_pool(monkeypatch, chosen, tokens)
         scales = {"key_scale": scale, "value_scale": scale}
         jitkv.write(key, value, *caches, indices, **scales)
         jitkv.rotary_write(query, key, value, *caches, indices, indices, meta(4096, 128), **scales)
-        jitkv.decode(query, *caches, meta(tokens, 33, dtype=torch.int32), indices, **scales)
+        read = query, *caches, meta(tokens, 33, dtype=torch.int32), indices
+        jitkv.decode(*read, **scales)
+        jitkv.attend(*read, prefixes=jitkv.find_prefixes(*read[-2:], 16), **scales)
+        starts, tree = meta(2, dtype=torch.int32), meta(tokens, dtype=torch.int64)
+        for mask in ({}, {"tree": tree}, {"chunk": 64}, {"causal": False}, {"window": 9}):
+            jitkv.attend(*read[:-1], indices[:1], query_starts=starts, **scales, **mask)
 
     options = {"tensor_parallel": 4, "layout": "NHD", "cache_dtype": "float8_e4m3fn"}
     assert set(sources_of(serve, chosen)) <= planned(monkeypatch, chosen, **options)
