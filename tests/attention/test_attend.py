@@ -311,7 +311,7 @@ def test_two_streams_at_once_give_the_same_bits(gpu):
 
 @pytest.mark.parametrize("queries", [None, [30, 2]], ids=["decode", "prefill"])
 def test_graphs_of_one_stream_replay_side_by_side(gpu, queries):
-    """More graphs than one batch of counters serves, and then as many on the counters they leave."""
+    """More graphs than one batch of counters serves, and then as many on their counters."""
     args, options = moved(MODEL.call([9000, 400], queries, "attend")[1:], gpu.device)
     expected, streams = jitkv.attend(*args, **options), [torch.cuda.Stream() for _ in range(4)]
     for _ in range(2):
