@@ -65,20 +65,15 @@ class Worker:
         self._vocabulary = range(3, model["vocab_size"])
         config = self._engine.vllm_config
         cache, compilation = config.cache_config, config.compilation_config
+        tokens, room = cache.num_gpu_blocks * cache.block_size, cache.kv_cache_memory_bytes
+        density = f", {tokens * 2**30 / room:.0f} to a GiB" if room else ""
         return (
-            f"{self._tokens_per_gib():.0f} tokens a GiB; "
+            f"{tokens} tokens{density}; "
             f"pages of {cache.block_size} in {cache.kv_cache_layout}"
             f"{', growing' if cache.enable_extensible_kv_cache else ''}; "
             f"{compilation_counter.num_cudagraph_captured} graphs, {compilation.cudagraph_mode}; "
             f"{compilation_counter.num_backend_compilations} compilations"
         )
-
-    def _tokens_per_gib(self) -> float:
-        """From the cache that the engine made."""
-        made = self._engine.engine_core.engine_core.scheduler.kv_cache_config
-        (group,) = made.kv_cache_groups
-        page_bytes = group.kv_cache_spec.page_size_bytes * len(group.layer_names)
-        return group.kv_cache_spec.block_size * 2**30 / page_bytes
 
     def _add(self, seed: str, lengths: Sequence[int], shared: int = 0, **params: Any) -> list[str]:
         """A seed gives every arm the same prompts, which the prefix cache has not seen."""
