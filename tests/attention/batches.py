@@ -154,11 +154,11 @@ def moved_to_meta(args, options):
     return map(move, args), {name: move(value) for name, value in options.items()}
 
 
-def assert_close(out, expected, least_step=2e-6):
+def assert_close(out, expected, least_step=2e-6, steps=1.5):
     """Within about one rounding step of each row's largest value."""
     assert out.shape == expected.shape
     step = max(torch.finfo(out.dtype).eps, least_step)
-    excess = (out.double() - expected).abs() - 1.5 * step * expected.abs().amax(-1, keepdim=True)
+    excess = (out.double() - expected).abs() - steps * step * expected.abs().amax(-1, keepdim=True)
     wrong = (~(excess <= 0)).any(-1).nonzero()
     assert not len(wrong), f"{len(wrong)} wrong rows, from {wrong[:4].tolist()}, by {excess.max()}"
 
@@ -171,7 +171,11 @@ def check(backend, op, args, options):
     is_coarse = (
         op == "attend" and backend.name != "cpu" and INT4 in (options.get("cache_dtype") or "")
     )
-    assert_close(out, expected, 2**-6 if is_coarse else 2e-6)
+    # They also round each value times its page's or token's scale, which costs up to a step more.
+    scales = (options.get(f"{part}_scale") for part in ("key", "value"))
+    rounds_twice = op == "attend" and any(one is not None and one.ndim == 3 for one in scales)
+    steps = 2.5 if rounds_twice and backend.name != "cpu" and not is_coarse else 1.5
+    assert_close(out, expected, 2**-6 if is_coarse else 2e-6, steps)
     tolerance = max(torch.finfo(out.dtype).eps, 2**-6 if is_coarse else 1e-5)
     torch.testing.assert_close(lse.double(), expected_lse, rtol=1e-6, atol=tolerance)
     return out, lse

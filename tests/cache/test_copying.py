@@ -87,7 +87,7 @@ def test_a_saved_cache_moves_with_map_location(gpu):
     twin = Twin([FULL, RECURRENT], gpu.device)
     twin.step({"a": 7})
     for device in ("cpu", "cuda"):
-        twin = torch.load(saved(twin), map_location=device, weights_only=False)
+        twin.cache = torch.load(saved(twin.cache), map_location=device, weights_only=False)
         assert twin.cache.device.type == device
         twin.step({"a": 1})
 
