@@ -72,7 +72,8 @@ class Backend:
 def using(name, config):
     """With --simulate, a simulated chip stands in for "cuda"."""
     stand_in = config.option.simulate if name == "cuda" else None
-    backend = Backend(stand_in or name, is_specialised=bool(stand_in))
+    # The SM90 loaders are chosen by the layout, which must therefore be compiled in.
+    backend = Backend(stand_in or name, is_specialised=bool(stand_in) or name == "sm_90")
     with contextlib.ExitStack() as stack:
         if backend.is_simulated:
             if reason := simulator.missing():

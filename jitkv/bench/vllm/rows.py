@@ -57,11 +57,17 @@ class Prefill:
         return f"prefill of {self.length}, tokens/s"
 
     def measure(self, engines: Sequence[Engine]) -> Values:
-        def ask(engine: Engine, repeat: int) -> Any:
-            return engine.ask("generate", f"prefill {repeat}", [self.length], 1)
+        """A turn's first prefill is not timed: it finds the GPU as hot as another arm left it."""
 
-        times = _repeated(engines, 1 + 2 * _REPEATS, ask)
-        return {name: self.length / statistics.median(one[1:]) for name, one in times.items()}
+        def ask(engine: Engine, repeat: int) -> Any:
+            seeds = (f"prefill {repeat} {run}" for run in range(4))
+            return [engine.ask("generate", seed, [self.length], 1) for seed in seeds][1:]
+
+        times = _repeated(engines, _REPEATS, ask)
+        return {
+            name: self.length / statistics.median(itertools.chain(*turns))
+            for name, turns in times.items()
+        }
 
 
 @dataclass

@@ -71,6 +71,7 @@ def decode_mla_sparse(
     """`decode_mla` where each query attends to a list of slots of its own.
 
     Args:
+        query, cache, scale: as for `decode_mla`.
         indices: int32 or int64 [tokens, k], slots as `write` takes them. A negative one is skipped,
             and one that is listed twice counts twice. An empty list gives zeros.
         counts: int32 or int64 [tokens], how many entries of each list to read at most.
