@@ -1,6 +1,7 @@
 """Draws results as one panel of bars per group of cases."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
@@ -59,7 +60,10 @@ def _draw_panel(axes: Axes, rows: Sequence[Row], colours: dict[str, _Colour]) ->
             if name in row.microseconds:
                 centre = place + (index - (len(names) - 1) / 2) * width
                 axes.bar(centre, ours / row.microseconds[name], width, color=colours[name])
-    labels = [f"{row.size}\n{row.microseconds['jitkv']:,.1f} µs" for row in rows]
+    letters = 70 // len(rows)  # that fit under a group of bars
+    labels = [
+        f"{textwrap.fill(row.size, letters)}\n{row.microseconds['jitkv']:,.1f} µs" for row in rows
+    ]
     axes.set_xticks(range(len(rows)), labels, fontsize=7)
     axes.axhline(1, color=colours["jitkv"], linewidth=0.6)
     axes.spines[["top", "right"]].set_visible(False)
