@@ -131,8 +131,10 @@ ENTRIES = {
         GFX942, Model(6, 2, 80, page_size=24, cache=INT8, scales=BY_TOKEN, layout=SCALES_BETWEEN)
     ),
     "decode, invariant": _decode(SM90 + GFX942, llama(), invariant=True),
-    "decode, int4": _decode(SM90, llama(cache=INT4)),
-    "decode, e4m3 and nvfp4": _decode(SM90, llama(cache=(E4M3, NVFP4), scales=(TENSOR, None))),
+    "decode, int4": _decode(SM90 + GFX942, llama(cache=INT4)),
+    "decode, e4m3 and nvfp4": _decode(
+        SM90 + GFX950, llama(cache=(E4M3, NVFP4), scales=(TENSOR, None))
+    ),
     "decode, plain": _decode(SM90 + GFX942, Model(dtype=FP32, cache=(INT4, NVFP4)), "decode_plain"),
     "mla": _decode(SM90 + GFX950, mla(16)),
     "mla, 128 heads": _decode(GFX950, mla(128)),
@@ -146,6 +148,7 @@ ENTRIES = {
         SM90 + GFX950, Model(4, 4, 192, 128, cache=E4M3, scales=(TOKEN, PAGE))
     ),
     "prefill, x-packed": _prefill(SM90 + GFX942, llama(layout=X_PACKED)),
+    "prefill, int4 and nvfp4": _prefill(GFX950, llama(cache=(INT4, NVFP4))),
     "prefixes": _entry(SM90 + GFX942, _with_prefixes, "find_prefixes prefill merge_prefixes"),
 }
 BUILDS = [(arch, name) for name, entry in ENTRIES.items() for arch in entry.archs]

@@ -43,7 +43,7 @@ def _run_bytes(cache: Geometry, axis: Axis) -> int:
 def _is_value_along_keys(problem: Problem) -> bool:
     cache = problem.value.cache
     keys = _run_bytes(cache, cache.token) // cache.dtype.itemsize
-    return not problem.is_latent and keys > 0 and keys % 4 == 0
+    return not problem.is_latent and cache.packing == 1 and keys > 0 and keys % 4 == 0
 
 
 def _dim_runs(problem: Problem) -> list[int]:
@@ -57,8 +57,6 @@ def _loads(problem: Problem) -> dict[str, Any]:
 
 
 def cache_refusal(problem: Problem) -> str | None:
-    if any(part.cache.packing > 1 for part in problem.parts):
-        return "the cache has 4 bits"
     if problem.key.cache.pages == 0:  # a key without a page is loaded from the first
         return "the cache has no pages"
     if 0 in _dim_runs(problem):
@@ -67,13 +65,14 @@ def cache_refusal(problem: Problem) -> str | None:
 
 
 def _key_bytes(problem: Problem) -> int:
-    return sum(part.head_dim * part.cache.dtype.itemsize for part in problem.parts)
+    return sum(part.row_bytes for part in problem.parts)
 
 
 def decode(problem: Problem, target: Target) -> Gfx9DecodeConfig:
     team = configs.dim_warps(problem) or 1
-    # A team meets at the block's one barrier, so such a block has only one.
-    kv_warps = 4 if team == 1 else 1
+    # A team meets at the block's one barrier, so such a block has only one. Otherwise the warps'
+    # results must fit in shared memory.
+    kv_warps = 1 if team > 1 else 4 if problem.value.head_dim <= 128 else 2
     # Each head tile loads the cache again, so MLA's get as many rows as the registers hold.
     most_rows = (
         min(math.ceil(problem.group_heads / 16), 4) * 16 if problem.is_latent and team > 1 else 16

@@ -43,6 +43,8 @@ def _operands_refusal(problem: Problem, target: Target) -> str | None:
     for cache in (part.cache for part in problem.parts):
         if cache.dtype not in (dtype, *LARGEST, *FOUR_BIT_DTYPES):
             return f"the query is {dtype_name(dtype)} and the cache {dtype_name(cache.dtype)}"
+        if cache.packing > 1 and (cache.head_dim % 64 or cache.head_dim > 256):
+            return "a 4-bit head does not have 64, 128, 192 or 256 dims"
     if target.platform == "hip":
         return amd_configs.cache_refusal(problem)
     for part in problem.parts:
@@ -53,8 +55,6 @@ def _operands_refusal(problem: Problem, target: Target) -> str | None:
             return "the cache's head dimension is not contiguous"
         if not part.copy_bytes:
             return "the cache does not lie in vectors of 4 bytes or more, aligned to their size"
-        if cache.packing > 1 and (cache.head_dim % 64 or cache.head_dim > 256):
-            return "a 4-bit head does not have 64, 128, 192 or 256 dims"
         if (scales := part.scale.blocks) and (scales.alignment(scales.dim) | scales.dim.run(1)) & 3:
             return "nvfp4's scales are not contiguous and aligned to 4 bytes"
     return None

@@ -46,12 +46,53 @@ JITKV_DEVICE char* dim_address(const Kv& kv, Place place, const auto& me, uint32
          offset_of(place.page, kv.cache.page_stride);
 }
 
-// 8-bit codes widen to either 16-bit format exactly.
-template <Format To, Format F>
-JITKV_DEVICE Operand widen(const Pack<F, 4>& codes) {
-  if constexpr (F == To) return __builtin_bit_cast(Operand, codes);
-  else return to_operand<To, true>(to_floats(codes));
+// The 4 bytes that go with a key's row.
+template <class Kv>
+JITKV_DEVICE uint32_t row_scale_word(const Kv& kv, Place place, const auto& me) {
+  return at<uint32_t>(CodecOf<Kv>::kHasBlockScales
+                          ? me.token_scale_address(kv, {0, place.token}) + offset_of(place.page, kv.cache.page_stride)
+                          : me.token_scale_address(kv, {}) + offset_of(place.page, kv.scale.page_stride) +
+                                offset_of(place.token, kv.scale.token_stride));
 }
+
+// What gives the codes of 16 dims their values, besides the row's scale: int4's zero point, or nvfp4's block scale.
+template <class Kv>
+struct Codebook {
+  using Codec = CodecOf<Kv>;
+  uint32_t word = 0;
+
+  JITKV_DEVICE void fetch(const Kv& kv, Place place, const auto& me, uint32_t dim) {
+    if constexpr (Codec::kIsInt4) word = row_scale_word(kv, place, me);
+    if constexpr (Codec::kIsNvfp4) {
+      word = at<uint8_t>(Codec::nvfp4_scale_address(kv.scale, {0, place.token}, me.heads.kv_head(), dim) +
+                         offset_of(place.page, kv.scale.blocks.page_stride));
+    }
+  }
+
+  JITKV_DEVICE float operator()(float code) const {
+    if constexpr (Codec::kIsInt4) return code - Int4Scale{word}.zero();
+    else if constexpr (Codec::kIsNvfp4) return code * to_floats(Pack<Format::kE4m3fn, 2>{{word}})[0];
+    else return code;
+  }
+};
+
+// Four codes, and for each its Codebook. Either 16-bit format holds their values exactly, but for int4's.
+template <class Kv>
+struct Codes {
+  Pack<kFormatOf<Kv>, 4> pack;
+  Codebook<Kv> books[4];
+
+  JITKV_DEVICE Floats<4> floats() const {
+    const Floats<4> x = to_floats(pack);
+    return {{books[0](x[0]), books[1](x[1]), books[2](x[2]), books[3](x[3])}};
+  }
+
+  template <Format To>
+  JITKV_DEVICE Operand operand() const {
+    if constexpr (kFormatOf<Kv> == To) return __builtin_bit_cast(Operand, pack);
+    else return to_operand<To, !CodecOf<Kv>::kIsInt4>(floats());
+  }
+};
 
 // Keys 4 (lane / 16) to 4 (lane / 16) + 3 are a lane's keys in S, in P and in V.
 JITKV_DEVICE uint32_t lane_key(uint32_t lane, int i) { return lane / 16 * 4 + i; }
@@ -59,19 +100,16 @@ JITKV_DEVICE uint32_t lane_key(uint32_t lane, int i) { return lane / 16 * 4 + i;
 // The scales that change from key to key, or else ones.
 template <class Kv>
 struct TokenScales {
-  float own = 1.f;  // of key (lane % 16)
+  uint32_t own = 0;  // of key (lane % 16)
 
   JITKV_DEVICE void fetch(const Kv& kv, const auto& tile, const auto& me) {
-    if (!Kv::has_token_scales) return;
-    const Place place = readable_place(tile, me.lane % 16);
-    own = at<float>(CodecOf<Kv>::kHasBlockScales
-                        ? me.token_scale_address(kv, {0, place.token}) + offset_of(place.page, kv.cache.page_stride)
-                        : me.token_scale_address(kv, {}) + offset_of(place.page, kv.scale.page_stride) +
-                              offset_of(place.token, kv.scale.token_stride));
+    if (Kv::has_token_scales) own = row_scale_word(kv, readable_place(tile, me.lane % 16), me);
   }
 
+  JITKV_DEVICE float of_own_key() const { return CodecOf<Kv>::kIsInt4 ? Int4Scale{own}.step() : bits_float(own); }
+
   JITKV_DEVICE float of_lane_key(uint32_t lane, int i) const {
-    return Kv::has_token_scales ? shuffle(own, lane_key(lane, i)) : 1.f;
+    return Kv::has_token_scales ? shuffle(of_own_key(), lane_key(lane, i)) : 1.f;
   }
 };
 
@@ -79,28 +117,32 @@ struct TokenScales {
 template <class Config, class Kv, int kDims>
 struct KeyFragment {
   static constexpr Format kFormat = kFormatOf<Kv>;
-  static constexpr int kSteps = kDims / 16, kStepWords = kBytes<kFormat>;
-  uint32_t words[greater(kSteps * kStepWords, 1)];
+  static constexpr int kSteps = kDims / 16, kBits = kElementBits<kFormat>;
+  uint32_t words[greater(kSteps * kBits / 8, 1)];
+  Codebook<Kv> books[kSteps / 4 + 1];  // a run of 4-bit codes is four steps
 
   JITKV_DEVICE void fetch(const Kv& kv, const auto& tile, const auto& me) {
     const Place place = readable_place(tile, me.lane % 16);
     for_each_run<kFormat, kDims>(me.lane / 16, [&](int step, uint32_t dim, auto dims) {
-      constexpr int kCount = decltype(dims)::value * kBytes<kFormat>, kRun = lesser<int>(kCount, Config::run_bytes);
+      constexpr int kCount = decltype(dims)::value * kBits / 8, kRun = lesser<int>(kCount, Config::run_bytes);
       JITKV_UNROLL
       for (int byte = 0; byte < kCount; byte += kRun) {
-        load_bytes<kRun>(dim_address<kDims>(kv, place, me, dim + byte / kBytes<kFormat>),
-                         words + step * kStepWords + byte / 4);
+        load_bytes<kRun>(dim_address<kDims>(kv, place, me, dim + byte * 8 / kBits),
+                         words + step * kBits / 8 + byte / 4);
       }
+      books[step / 4].fetch(kv, place, me, dim);
     });
   }
 
   template <Format To>
   JITKV_DEVICE Operand operand(int step, uint32_t lane) const {
     const bool exists = kDims <= Kv::head_dim || dim(step, lane / 16) < Kv::head_dim;
-    Pack<kFormat, 4> codes;
+    const Codebook<Kv> book = books[step / 4];
+    Codes<Kv> codes = {{}, {book, book, book, book}};
     JITKV_UNROLL
-    for (int w = 0; w < kStepWords; ++w) codes.words[w] = exists ? words[step * kStepWords + w] : 0;
-    return widen<To>(codes);
+    for (int w = 0; w < codes.pack.kWords; ++w)
+      codes.pack.words[w] = exists ? words[step * kBits / 8 + w] >> step * kBits * 4 % 32 : 0;
+    return codes.template operand<To>();
   }
 
   // The first of the four dims that a quarter of the lanes has in a step.
@@ -118,22 +160,23 @@ struct KeyFragment {
 template <class Config, class Kv, int kDims>
 struct ValueFragment {
   static constexpr Format kFormat = kFormatOf<Kv>;
-  static constexpr int kSteps = kDims / 16;
+  static constexpr int kSteps = kDims / 16, kBits = kElementBits<kFormat>;
   static constexpr bool kIsAlongKeys = Config::is_value_along_keys;
   // For each step; or else for each key, where a group's words begin at its first step.
   std::conditional_t<kIsAlongKeys, uint32_t[kSteps][kBytes<kFormat>], uint32_t[4][kSteps]> words;
+  Codebook<Kv> books[kSteps][4];  // at a group's first step
 
   template <int kStep = 0>
   JITKV_DEVICE void fetch(const Kv& kv, const auto& tile, const auto& me) {
     constexpr int kGroup = group_size(kStep);
-    const auto source = [&](int i) {
-      return dim_address<kDims>(kv, readable_place(tile, lane_key(me.lane, i)), me, dim(kStep, me.lane % 16));
-    };
-    if constexpr (kIsAlongKeys) {
-      load_bytes<4 * kBytes<kFormat>>(source(0), words[kStep]);
-    } else {
-      JITKV_UNROLL
-      for (int i = 0; i < 4; ++i) load_bytes<kGroup * kBytes<kFormat>>(source(i), words[i] + kStep);
+    const uint32_t first_dim = dim(kStep, me.lane % 16);
+    JITKV_UNROLL
+    for (int i = 0; i < (kIsAlongKeys ? 1 : 4); ++i) {
+      const Place place = readable_place(tile, lane_key(me.lane, i));
+      char* const source = dim_address<kDims>(kv, place, me, first_dim);
+      if constexpr (kIsAlongKeys) load_bytes<4 * kBytes<kFormat>>(source, words[kStep]);
+      else load_bytes<kGroup * kBits / 8>(source, words[i] + kStep);
+      books[kStep][i].fetch(kv, place, me, first_dim);
     }
     if constexpr (kStep + kGroup < kSteps) fetch<kStep + kGroup>(kv, tile, me);
   }
@@ -142,23 +185,24 @@ struct ValueFragment {
   JITKV_DEVICE void arrive() {
     JITKV_UNROLL
     for (int step = 0; step < kSteps && !kIsAlongKeys; ++step) {
-      if (4 * (step % group_size(step)) >= group_size(step) * kBytes<kFormat>) continue;
+      if (32 * (step % group_size(step)) >= group_size(step) * kBits) continue;
       JITKV_UNROLL
       for (auto& key : words) key[step] = from_here(key[step]);
     }
   }
 
-  JITKV_DEVICE Pack<kFormat, 4> codes(int step) const {
+  JITKV_DEVICE Codes<Kv> codes(int step) const {
+    const int first = step - step % group_size(step);
     Pack<kFormat, 4> column;
     if constexpr (kIsAlongKeys) {
       JITKV_UNROLL
       for (int w = 0; w < column.kWords; ++w) column.words[w] = words[step][w];
     } else {
-      const int bit = step % group_size(step) * column.kBits, word = step - step % group_size(step) + bit / 32;
+      const int bit = (step - first) * kBits, word = first + bit / 32;
       JITKV_UNROLL
-      for (int i = 0; i < 4; ++i) column.fill(i, words[i][word] >> bit % 32 & low_bits(column.kBits));
+      for (int i = 0; i < 4; ++i) column.fill(i, words[i][word] >> bit % 32 & low_bits(kBits));
     }
-    return column;
+    return {column, {books[first][0], books[first][1], books[first][2], books[first][3]}};
   }
 
   // The dim of a step's row: that of lane % 16 in V^T, and of lane_key() in O^T.
@@ -173,11 +217,22 @@ struct ValueFragment {
     return 4 * (first + k % group) + k % (4 * group) / group;
   }
 
+  // Takes a row of O out of int4's rotation.
+  static JITKV_DEVICE void rotate(float (&output)[4 * kSteps]) {
+    float x[4 * kSteps];
+    JITKV_UNROLL
+    for (int k = 0; k < 4 * kSteps; ++k) x[k] = output[accumulator_of(k)];
+    hadamard<hadamard_order(kDims), 4 * group_size(0), 4, 16>(x);
+    JITKV_UNROLL
+    for (int k = 0; k < 4 * kSteps; ++k) output[accumulator_of(k)] = x[k];
+  }
+
  private:
-  // The widest groups come first. A loop here would keep the indices from becoming constants in time.
+  // The widest groups come first, but rotate() needs equal ones. A loop here would keep the indices from
+  // becoming constants in time.
   static JITKV_HOST_DEVICE constexpr int group_size(int step) {
-    return kIsAlongKeys ? 1
-                        : lesser<int>(Config::run_bytes / kBytes<kFormat>, 1 << (31 - __builtin_clz(step ^ kSteps)));
+    const int most = kIsFourBit<kFormat> ? kSteps & -kSteps : 1 << (31 - __builtin_clz(step ^ kSteps));
+    return kIsAlongKeys ? 1 : lesser<int>(Config::run_bytes * 8 / kBits, most);
   }
 };
 

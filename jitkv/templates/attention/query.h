@@ -28,7 +28,8 @@ JITKV_DEVICE float convert_query(uint32_t (&words)[kWords]) {
     shift = bits_float((254 + 14 - exponent) << 23), undo = bits_float((exponent - 14) << 23);
   }
   JITKV_UNROLL
-  for (int w = 0; w < kWords; ++w) words[w] = Hardware<kTo>::encode(x[2 * w] * shift, x[2 * w + 1] * shift);
+  for (int w = 0; w < kWords; ++w)
+    words[w] = to_pack<kTo>(Floats<2>{{x[2 * w] * shift, x[2 * w + 1] * shift}}).words[0];
   return undo;
 }
 

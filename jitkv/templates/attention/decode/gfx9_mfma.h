@@ -100,11 +100,16 @@ class Gfx9Mainloop {
     for (int step = 0; step < Values::kSteps; ++step) {
       const Operand values =
           mask(P::is_latent ? keys_as_values<kFormat>(current_.keys.template operand<kFormat>(step, me_.lane), me_.lane)
-                            : widen<kFormat>(current_.values.codes(step)));
+                            : current_.values.codes(step).template operand<kFormat>());
       JITKV_UNROLL
       for (int j = 0; j < kLaneRows; ++j)
         add_product<kFormat, 1>([&](int) { return values; }, [&](int) { return rounded[j]; }, step, output[j]);
     }
+  }
+
+  JITKV_DEVICE void rotate_output(float (&output)[kLaneRows][kLaneDims]) const {
+    JITKV_UNROLL
+    for (auto& row : output) Values::rotate(row);
   }
 
  private:

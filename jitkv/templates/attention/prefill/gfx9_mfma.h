@@ -68,6 +68,7 @@ class Gfx9PrefillWarp {
     for (int j = 0; j < kLaneRows; ++j) {
       query_[j].load(p, me_, split.queries, row(j), me_.lane / 16, 0);
       head_scales_[j] = me_.head_scale(p.key);
+      if constexpr (kConvertsQuery<T, kFormat>) head_scales_[j] *= convert_query<T, kFormat, 16, 16>(query_[j].words);
     }
     auto tile = source.tile(0);
     const auto fetch_keys = [&] { keys_.fetch(p.key, tile, me_), key_scales_.fetch(p.key, tile, me_); };
@@ -99,6 +100,7 @@ class Gfx9PrefillWarp {
       const int own = row(j), token = queries.first_row + T::query_of(own), head = me_.heads.head(own);
       const bool exists = me_.heads.has(own, queries), speaks_for_row = exists && me_.lane < 16;
       const bool has_sink = p.sinks.address && exists && split.from == 0 && queries.position(T::query_of(own)) >= 0;
+      if constexpr (CodecOf<typename T::Value>::kIsInt4) Values::rotate(output_[j]);
       Denominator denominator;
       float factor = softmax_.finish(j, has_sink ? sink_logit(p, head) : -bits_float(kInfinityBits), denominator) *
                      me_.head_scale(p.value);
@@ -126,7 +128,7 @@ class Gfx9PrefillWarp {
     JITKV_UNROLL
     for (int s = 0; s < Keys::kSteps; ++s)
       staged_keys()(me_.warp, s, me_.lane) = keys_.template operand<kFormat>(s, me_.lane);
-    if (T::Key::has_token_scales) shared_.key_scales[me_.warp * kTileKeys + me_.lane % 16] = key_scales_.own;
+    if (T::Key::has_token_scales) shared_.key_scales[me_.warp * kTileKeys + me_.lane % 16] = key_scales_.of_own_key();
     shared_.present[me_.warp] = present;
   }
 
@@ -139,11 +141,11 @@ class Gfx9PrefillWarp {
     for (int i = 0; i < 4; ++i) scales[i] = value_scales_.of_lane_key(me_.lane, i);
     JITKV_UNROLL
     for (int s = 0; s < Values::kSteps; ++s) {
-      Floats<4> x = to_floats(values_.codes(s));
+      Floats<4> x = values_.codes(s).floats();
       JITKV_UNROLL
-      for (int i = 0; i < 4; ++i) x[i] *= scales[i];
+      for (int i = 0; i < 4; ++i) x[i] = CodecOf<typename T::Value>::template fit<kFormat>(x[i] * scales[i]);
       staged_values()(s, me_.warp, me_.lane) =
-          mask(T::Value::has_token_scales ? to_operand<kFormat>(x) : widen<kFormat>(values_.codes(s)));
+          mask(T::Value::has_token_scales ? to_operand<kFormat>(x) : values_.codes(s).template operand<kFormat>());
     }
   }
 
