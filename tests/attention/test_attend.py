@@ -89,6 +89,12 @@ def test_mixed_step(backend, name):
     check_model(backend, EVERYWHERE[name], LENGTHS, [min(q, 5 if few_rows else q) for q in QUERIES])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["64 wide", "e4m3 by token, pages of 48"])
+def test_mixed_step_on_the_simulated_sm_90(sm_90, name):
+    check(sm_90, *attend(EVERYWHERE[name], [*LENGTHS, 2000], [*QUERIES, 3]))
+
+
 @pytest.mark.parametrize("processors", [1, 304])
 def test_mixed_step_on_an_amd_chip_of_another_size(gfx942, processors):
     with simulator.chip(processors, seed=processors):

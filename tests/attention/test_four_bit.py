@@ -6,7 +6,7 @@ import torch
 import jitkv
 from jitkv import reference
 from tests.attention import test_attend
-from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model, check
+from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model, run
 from tests.attention.test_models import LENGTHS, TENSOR, TOKEN, check_model
 
 INT8 = torch.int8
@@ -29,20 +29,27 @@ MODELS = {
     "nvfp4": Model(32, 8, 128, cache=NVFP4),
     "ragged nvfp4": Model(32, 8, 128, cache=NVFP4, scales=(TENSOR, TENSOR)),
 }
-NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (index > 1)) for index, name in enumerate(MODELS)
-]
+QUICK = list(MODELS)[:2]
+OTHER_KINDS = ["int4, 256 wide", "int4, 6 wide, fp32", "ragged int8 and int4"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_KINDS)]
+)
 def test_model(addressing_backend, name):
     check_model(addressing_backend, name, MODELS[name], LENGTHS)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["int4 and nvfp4", "ragged int8 and int4"])
 def test_model_on_the_simulated_sm_90(sm_90, name):
     check_model(sm_90, name, MODELS[name], [5, 0, 603, 16, 1, 100])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["int4, 64 wide", "int4 and nvfp4"])
+def test_prefill_on_a_simulated_amd_chip(gfx942, name):
+    test_attend.check_model(gfx942, MODELS[name], [70, 0, 333, 77], [70, 0, 20, 1])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -55,19 +62,46 @@ def test_prefill(gpu, name):
     test_attend.check_model(gpu, MODELS[name], [70, 0, 333, 77, 900], [70, 0, 20, 1, 5])
 
 
-def test_rows_that_are_constant_zero_or_near_the_largest_value(addressing_backend):
+def check_extreme_rows(backend, model, op="decode"):
     """Each request has one key, so its result is that token's value."""
-    model = MODELS["ragged, nvfp4 and int4, 96 wide"]
-    op, args, options = model.call([1] * 4, [1] * 4)
-    largest = torch.finfo(BF16).max
-    value = torch.tensor([0, 1.5, -largest, largest])[:, None, None].repeat(1, 2, 96)
-    value[3] *= torch.randn(2, 96).sign()
+    op, args, options = model.call([1] * 4, [1] * 4, op)
+    largest, shape = (
+        torch.finfo(model.dtype).max,
+        (model.kv_heads, model.value_width or model.width),
+    )
+    value = torch.tensor([0, 1.5, -largest, largest])[:, None, None].repeat(1, *shape)
+    value[3] *= torch.randn(shape).sign()
     names = ("layout", "cache_dtype", "key_scale", "value_scale", "key_factor")
     slots, where = args[3][:, 0] * model.page_size, {name: options[name] for name in names}
-    reference.write_quantized(torch.randn(4, 2, 48), value, *args[1:3], slots=slots, **where)
-    out = check(addressing_backend, op, args, options)[0][:, ::2].double()
+    key = torch.randn(4, model.kv_heads, model.width)
+    reference.write_quantized(key, value, *args[1:3], slots=slots, **where)
+    out = run(backend, op, args, options)[0][:, :: model.heads // model.kv_heads].double()
     torch.testing.assert_close(out[:3], value[:3].double(), rtol=2**-7, atol=0)
     assert (out[3] - value[3]).norm() < 0.15 * value[3].double().norm()
+
+
+def test_rows_that_are_constant_zero_or_near_the_largest_value(addressing_backend):
+    check_extreme_rows(addressing_backend, MODELS["ragged, nvfp4 and int4, 96 wide"])
+
+
+OVERFLOWS = pytest.mark.xfail(
+    reason="the step is beyond kLargestScaleExponent", raises=AssertionError, strict=True
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chip", "dtype", "op"),
+    [
+        ("gfx942", BF16, "decode"),
+        ("gfx942", FP16, "attend"),
+        pytest.param("sm_90", BF16, "decode", marks=OVERFLOWS),
+        ("sm_90", FP16, "attend"),
+    ],
+    ids=str,
+)
+def test_such_rows_on_the_tensor_cores(request, chip, dtype, op):
+    check_extreme_rows(request.getfixturevalue(chip), Model(9, 3, 64, cache=INT4, dtype=dtype), op)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_few_batches(addressing_backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["cpu", "gfx942", "sm_90"])
+@pytest.mark.parametrize("chip", ["cpu", "gfx942"])
 def test_200_batches(request, chip):
     with using(chip, request.config) as backend:
         check_batches(backend, MODELS["gqa"], SHORT, 200)

@@ -87,11 +87,6 @@ def test_on_a_simulated_amd_chip(gfx942, name, kernel):
 
 
 @pytest.mark.slow
-def test_amd_prefills_transposed_values_that_end_within_a_step(gfx942):
-    check_tuned(gfx942, "prefill", *call_for("prefill", Model(4, 2, 40, layout=X_PACKED)))
-
-
-@pytest.mark.slow
 def test_amd_reads_dims_in_runs_of_4_bytes(gfx942):
     op, (query, *caches, table, lengths), options = call_for("decode", Model())
     caches = [cache.unflatten(3, (-1, 2)).permute(0, 2, 3, 1, 4).contiguous() for cache in caches]

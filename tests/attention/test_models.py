@@ -72,21 +72,19 @@ def test_model(backend, name):
 
 
 MAIN_SHAPES = ("llama", "e4m3 by token", "mla, 100 heads")
+# `--simulate` runs all the models. These few differ most in their code.
+OTHER_KINDS = ("ragged, fnuz, 256 wide", "mha, 96 wide", "ragged mla, 64 heads, 656 bytes")
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        name if name in MAIN_SHAPES else pytest.param(name, marks=pytest.mark.slow)
-        for name in EVERYWHERE | ON_A_GPU
-    ],
+    "name", [*MAIN_SHAPES, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_KINDS)]
 )
 def test_model_on_the_simulated_sm_90(sm_90, name):
     check_model(sm_90, name, (EVERYWHERE | ON_A_GPU)[name], [5, 0, 603, 16, 1, 100])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in ON_A_GPU if "mla" in name])
+@pytest.mark.parametrize("name", ["mla, 100 heads", "ragged mla, e4m3 by token"])
 def test_latent_model_on_a_simulated_amd_chip(gfx942, name):
     check_model(gfx942, name, ON_A_GPU[name], [5, 0, 603, 16, 1, 100])
 

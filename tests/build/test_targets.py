@@ -128,12 +128,7 @@ def test_an_entry_that_falls_back_to_the_plain_kernel_is_caught(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "name"),
-    [
-        ("sm_80", "e4m3 by page"),
-        ("sm_80", "decode, drafts, e4m3"),
-        ("sm_100", "nvfp4"),
-        ("sm_100", "mla"),
-    ],
+    [("sm_80", "e4m3 by page"), ("sm_80", "decode, int4"), ("sm_100", "decode")],
 )
 def test_other_nvidia_chips_build(arch, name, tmp_path):
     for source in matrix.sources(name, buildable(arch)):

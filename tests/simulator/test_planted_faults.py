@@ -75,6 +75,15 @@ def test_stale_values_that_amds_kernels_do_not_clear_are_caught(op):
         check(Backend("gfx942"), *Model().call([18], [2], op))
 
 
+@pytest.mark.slow
+def test_a_combine_that_does_not_wait_for_the_last_split_is_caught():
+    with (
+        planting("if (state % kGaveUp != tile.splits) return false;", ""),
+        pytest.raises(AssertionError, match="wrong rows"),
+    ):
+        check(Backend("gfx942"), *Model().call([1500]))
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

@@ -77,14 +77,21 @@ def rows_params(
 
 
 def cache_params(
-    call: Call, cache: Geometry, vector: int = 1, format: Format | None = None
+    call: Call,
+    cache: Geometry,
+    vector: int = 1,
+    format: Format | None = None,
+    is_tiled: bool = False,
 ) -> Params:
-    """K or V of one layer, read or written `vector` dims at a time."""
+    """K or V of one layer, read or written `vector` dims at a time.
+
+    A kernel that reads it in tiles needs the inner sizes of its axes as constants.
+    """
 
     def axis_params(axis: Axis) -> Params:
         return {
             "stride": _stride(call, axis.stride, cache.page_stride),
-            "inner": call.specialise(axis.inner),
+            "inner": int(axis.inner) if is_tiled else call.specialise(axis.inner),
             "inner_stride": _stride(call, axis.inner_stride, cache.page_stride),
         }
 

@@ -106,7 +106,7 @@ def _launch(call: Call, problem: Problem) -> None:
         return {
             **copies,
             "head_dim": constant(part.head_dim),
-            "cache": cache_params(call, part.cache),
+            "cache": cache_params(call, part.cache, is_tiled=kernel.vector > 1),
             "scale": part.scale.params(call),
             "has_token_scales": constant(part.has_paged_scale or by_block),
         }

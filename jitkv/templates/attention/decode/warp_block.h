@@ -19,6 +19,10 @@ constexpr int kUnrolledSteps = 1;
 template <class Mainloop>
 constexpr bool kStoresDirectly = false;
 
+// A value's scale beyond about this power of two overflows P. bf16's largest values give int4 a step of 2^124.
+template <class Mainloop>
+constexpr int kLargestScaleExponent = 80;
+
 template <class Mainloop>
 class WarpBlock {
  public:
@@ -146,7 +150,8 @@ class WarpBlock {
     JITKV_UNROLL
     for (int i = 0; i < kLaneKeys; ++i) {
       scales[i] = kHasValueScales ? loop.value_scale(i) : 1.f;
-      exponents[i] = lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), 80);
+      exponents[i] =
+          lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), kLargestScaleExponent<Mainloop>);
     }
     softmax.update_max(
         [&](int j) {
