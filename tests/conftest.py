@@ -72,8 +72,7 @@ class Backend:
 def using(name, config):
     """With --simulate, a simulated chip stands in for "cuda"."""
     stand_in = config.option.simulate if name == "cuda" else None
-    # The SM90 loaders are chosen by the layout, which must therefore be compiled in.
-    backend = Backend(stand_in or name, is_specialised=bool(stand_in) or name == "sm_90")
+    backend = Backend(stand_in or name, is_specialised=bool(stand_in))
     with contextlib.ExitStack() as stack:
         if backend.is_simulated:
             if reason := simulator.missing():

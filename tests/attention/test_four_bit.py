@@ -84,18 +84,14 @@ def test_rows_that_are_constant_zero_or_near_the_largest_value(addressing_backen
     check_extreme_rows(addressing_backend, MODELS["ragged, nvfp4 and int4, 96 wide"])
 
 
-OVERFLOWS = pytest.mark.xfail(
-    reason="the step is beyond kLargestScaleExponent", raises=AssertionError, strict=True
-)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "dtype", "op"),
     [
         ("gfx942", BF16, "decode"),
         ("gfx942", FP16, "attend"),
-        pytest.param("sm_90", BF16, "decode", marks=OVERFLOWS),
+        ("sm_90", BF16, "decode"),
+        ("sm_90", BF16, "attend"),
         ("sm_90", FP16, "attend"),
     ],
     ids=str,

@@ -68,12 +68,21 @@ def check_wide_accesses(name, source, code):
 
 
 def check_spills(source, kernel):
-    # With three or four consumers, SM90's prefill leaves its producer warps only 32 registers.
-    is_crowded = (source.name, source.target.arch) == ("prefill", "sm_90") and int(
-        amd.constant(source, "config.rows")
-    ) in (192, 256)
-    assert kernel.spilled_bytes <= 64 * is_crowded, f"{source.name}: {kernel.name} spills"
-    if kernel.spilled_bytes:
+    """A few of SM90's warp-specialised kernels keep some words in local memory, as they were timed.
+
+    Three or four consumers leave prefill's producer 32 registers, and a head of 256 takes all of a
+    consumer's. The wide kernel's producer also converts 8-bit rows.
+    """
+    is_sm_90 = source.target.arch == "sm_90"
+    is_prefill = is_sm_90 and source.name == "prefill"
+    is_crowded = is_prefill and int(amd.constant(source, "config.rows")) > 128
+    is_widest = is_prefill and int(amd.constant(source, "value.head_dim")) == 256
+    converts = source.name == "decode_wide" and "Bfloat16" not in amd.constant(
+        source, "key.cache.format"
+    )
+    allowed = 64 * (is_crowded or is_widest or converts)
+    assert kernel.spilled_bytes <= allowed, f"{source.name}: {kernel.name} spills"
+    if kernel.spilled_bytes and not is_widest:
         products = [i for i, line in enumerate(kernel.instructions) if "HGMMA" in line]
         loop = "\n".join(kernel.instructions[products[0] : products[-1]])
         assert not re.search(r"\b(LDL|STL)\b", loop), "the consumers' main loop spills"

@@ -144,9 +144,6 @@ constexpr int kUnrolledSteps<Gfx9Mainloop<P>> = decltype(P::config)::stages;
 template <class P>
 constexpr bool kStoresDirectly<Gfx9Mainloop<P>> = P::is_latent && decltype(P::config)::kv_warps == 1;
 
-template <class P>
-constexpr int kLargestScaleExponent<Gfx9Mainloop<P>> = 124;
-
 // Keeps what a split needs out of the registers until the split begins.
 template <class P, class Base = WarpBlock<Gfx9Mainloop<P>>>
 struct Gfx9Block : Base {

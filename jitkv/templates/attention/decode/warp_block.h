@@ -20,8 +20,7 @@ template <class Mainloop>
 constexpr bool kStoresDirectly = false;
 
 // A value's scale beyond about this power of two overflows P. bf16's largest values give int4 a step of 2^124.
-template <class Mainloop>
-constexpr int kLargestScaleExponent = 80;
+constexpr int kLargestScaleExponent = 124;
 
 template <class Mainloop>
 class WarpBlock {
@@ -150,8 +149,7 @@ class WarpBlock {
     JITKV_UNROLL
     for (int i = 0; i < kLaneKeys; ++i) {
       scales[i] = kHasValueScales ? loop.value_scale(i) : 1.f;
-      exponents[i] =
-          lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), kLargestScaleExponent<Mainloop>);
+      exponents[i] = lesser(greater(int(float_bits(scales[i]) >> 23 & 0xff) - 127, -80), kLargestScaleExponent);
     }
     softmax.update_max(
         [&](int j) {
