@@ -10,6 +10,7 @@ from typing import Any
 _VLLM_BACKENDS = {
     "JITKV": "jitkv.integrations.vllm.JitkvBackend",
     "JITKV_MLA": "jitkv.integrations.vllm.JitkvMLABackend",
+    "JITKV_MLA_SPARSE": "jitkv.integrations.vllm.JitkvSparseBackend",
 }
 
 

@@ -156,6 +156,11 @@ class Engine:
                 query, cache, _table(), _per_request(), 1.0, layer.latent_size, whole,
                 cache_dtype=self._argument, scale=scale, query_starts=starts, tree=tree,
             )  # fmt: skip
+        for counts in (None, _per_request()) if self.model.is_sparse else ():
+            torch.ops.jitkv.decode_mla_sparse(
+                query, cache, _table(), 1.0, layer.latent_size, whole,
+                cache_dtype=self._argument, scale=scale, counts=counts,
+            )  # fmt: skip
 
     def _write_and_gather(self, rows: _Pair, caches: _Pair, scales: _Pair, layout: str) -> None:
         ops, where = torch.ops.jitkv, {"layout": layout, "cache_dtype": self._argument}

@@ -58,6 +58,7 @@ class Model:
     dtype: str = "bfloat16"
     rotary_fractions: tuple[float | Fraction, ...] = (1,)
     norms_heads: bool = False
+    is_sparse: bool = False  # whether its latent layers attend to what an indexer chooses
 
     def describe(self) -> Iterator[str]:
         """A line for each shape of layer."""
@@ -166,6 +167,7 @@ def model_of(outer: Mapping[str, Any]) -> Model:
         str(next(filter(None, dtypes), Model.dtype)),
         tuple(dict.fromkeys(_rotary_fractions(config, layers[0]))),
         kind.startswith(("qwen3", "gemma3", "gemma4")) or bool(config.get("use_qk_norm")),
+        bool(config.get("index_topk")),
     )
 
 

@@ -13,11 +13,12 @@ from ..build.target import Target
 from ..cache import LatentLayer
 from ..integrations.engine import PagedAttention, Shape, sample_slots
 from ..integrations.sglang import translate
-from ..integrations.vllm.cells import CELLS, LATENT_CELLS
+from ..integrations.vllm.cells import CELLS, LATENT_CELLS, SPARSE_CELLS
 from ..integrations.vllm.latent import LatentAttention
 from .config import Model
 
 _PAGES = 64  # not compiled in
+_DEEPSEEK_ROW_BYTES = 656  # in vLLM, with a rotary part or without
 _META = torch.device("meta")
 
 
@@ -88,11 +89,15 @@ class Vllm(Backend):
                 attention.rotary_write(query, key, value, slots, slots, cos_sin, neox, key)
 
     def _latent_calls(self, layer: LatentLayer) -> None:
-        cell = LATENT_CELLS[_one_of("cache_dtype", self.cache_dtype, LATENT_CELLS)]
+        is_sparse = self.model.is_sparse
+        cells = SPARSE_CELLS if is_sparse else LATENT_CELLS
+        cell = cells[_one_of("cache_dtype", self.cache_dtype, cells)]
         _one_of("scales", self.scales, ("tensor",))
         sizes = layer.latent_size, layer.rotary_size
-        cache = _meta(self._stored(cell.codes), _PAGES, self.page_size, sum(sizes))
-        attention = LatentAttention(layer.query_heads or 1, *sizes, cell.cache_dtype(self._fp8))
+        width = _DEEPSEEK_ROW_BYTES if cell.codes == "fp8_ds_mla" else sum(sizes)
+        cache = _meta(self._stored(cell.codes), _PAGES, self.page_size, width)
+        heads, held = layer.query_heads or 1, cell.cache_dtype(self._fp8)
+        attention = LatentAttention(heads, *sizes, held, is_sparse=is_sparse)
         attention.sample_calls(self.dtype, cache, _meta(torch.float32, 1))
 
     def _stored(self, codes: str | None) -> torch.dtype:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.models import SMALL_MODEL, WINDOWED, save_tiny
+from tests.engines.models import LATENT, SMALL_MODEL, WINDOWED, save_tiny
 
 RIG = str(Path(__file__).parent / "vllm_rig")
 
@@ -43,11 +43,7 @@ def windowed(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def latent(tmp_path_factory):
-    return save_tiny(
-        tmp_path_factory.mktemp("model"), "deepseek_v3", kv_lora_rank=256, qk_rope_head_dim=64,
-        qk_nope_head_dim=16, v_head_dim=16, q_lora_rank=32, num_key_value_heads=4,
-        first_k_dense_replace=2,
-    )  # fmt: skip
+    return save_tiny(tmp_path_factory.mktemp("model"), "deepseek_v3", **LATENT)
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,10 @@ _TINY = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
     "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0,
 }  # fmt: skip
+LATENT = {
+    "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 16, "v_head_dim": 16,
+    "q_lora_rank": 32, "num_key_value_heads": 4, "first_k_dense_replace": 2,
+}  # fmt: skip
 WINDOWED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 
 

@@ -1,11 +1,14 @@
-"""vLLM's attention back ends JITKV and JITKV_MLA. vLLM is imported when one is asked for."""
+"""vLLM's attention back ends JITKV, JITKV_MLA and JITKV_MLA_SPARSE.
+
+vLLM is imported when one is asked for.
+"""
 
 import importlib
 from typing import Any
 
 from ..engine import require_version
 
-_MODULES = {"JitkvBackend": ".backend", "JitkvMLABackend": ".mla"}
+_MODULES = {"JitkvBackend": ".backend", "JitkvMLABackend": ".mla", "JitkvSparseBackend": ".sparse"}
 
 
 def __getattr__(name: str) -> Any:

@@ -36,6 +36,16 @@ def has_kernels_for(capability: DeviceCapability | None) -> bool:
     return capability.major >= 8
 
 
+def other_backend(name: str, options: dict[str, Any]) -> list[str]:
+    """The reason to decline, if a layer with the selector's `options` is for another of ours."""
+    layers, fitting = "layers without MLA", "JITKV"
+    if options["use_mla"] and options["use_sparse"]:
+        layers, fitting = "sparse MLA layers", "JITKV_MLA_SPARSE"
+    elif options["use_mla"]:
+        layers, fitting = "MLA layers", "JITKV_MLA"
+    return [] if fitting == name else [f"this model has {layers}, whose back end is {fitting}"]
+
+
 class JitkvMetadataBuilder(AttentionMetadataBuilder[Requests]):
     """vLLM's persistent buffers go to the ops as they are, so a graph replays any lengths."""
 
@@ -243,10 +253,10 @@ class JitkvBackend(AttentionBackend):
         return True
 
     @classmethod
-    def validate_configuration(cls, *, use_mla: bool, **others: Any) -> list[str]:
-        if use_mla:
-            return ["this model has MLA layers, whose back end is JITKV_MLA"]
-        reasons = super().validate_configuration(use_mla=use_mla, **others)
+    def validate_configuration(cls, **options: Any) -> list[str]:
+        reasons = other_backend(cls.get_name(), options) or super().validate_configuration(
+            **options
+        )
         config = get_current_vllm_config_or_none()
         if config is not None and config.model_config and config.model_config.is_diffusion:
             reasons.append("diffusion models not supported")

@@ -90,3 +90,4 @@ CELLS = {
 }
 # vLLM's own code reads an MLA cache too, in prefill.
 LATENT_CELLS = {name: CELLS[name] for name in ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")}
+SPARSE_CELLS = LATENT_CELLS | {"fp8_ds_mla": Cell("fp8_ds_mla")}

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonBackend,
+    MLACommonBaseImpl,
     MLACommonImpl,
     MLACommonMetadata,
     MLACommonMetadataBuilder,
@@ -24,9 +25,12 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from ...formats import FLOAT_DTYPES
 from ..engine import Requests, log_fault
-from .backend import has_kernels_for, log
-from .cells import LATENT_CELLS
+from .backend import has_kernels_for, log, other_backend
+from .cells import LATENT_CELLS, SPARSE_CELLS
 from .latent import LatentAttention
+
+# With DeepSeek's sizes, expanding a request's latents saves arithmetic from 171 queries on.
+MOST_ABSORBED_QUERIES = 128
 
 
 @dataclass
@@ -37,8 +41,7 @@ class JitkvMLAMetadata(MLACommonMetadata):
 class JitkvMLAMetadataBuilder(MLACommonMetadataBuilder[JitkvMLAMetadata]):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     query_len_support = QueryLenSupport.VARLEN
-    # With DeepSeek's sizes, expanding a request's latents saves arithmetic from 171 queries on.
-    reorder_batch_threshold = 128
+    reorder_batch_threshold = MOST_ABSORBED_QUERIES
 
     def __init__(
         self,
@@ -66,21 +69,21 @@ class JitkvMLAMetadataBuilder(MLACommonMetadataBuilder[JitkvMLAMetadata]):
         return step
 
 
-class JitkvMLAImpl(MLACommonImpl[JitkvMLAMetadata]):
-    can_return_lse_for_decode = True
-    supports_dcp = True
+class LatentImpl(MLACommonBaseImpl):
+    """What the dense and the sparse back end share."""
 
     def __init__(self, *, sliding_window: int | None, **others: Any) -> None:
         if sliding_window is not None:
-            raise NotImplementedError("JITKV_MLA does not support a sliding window")
+            raise NotImplementedError("jitkv does not support MLA with a sliding window")
         super().__init__(sliding_window=None, **others)
         self.supports_quant_query_input = False  # the query stays in 16 bits beside an fp8 cache
         self._attention = LatentAttention(
             self.num_heads * self.dcp_world_size,  # context parallelism gathers the ranks' heads
             self.kv_lora_rank,
             self.qk_rope_head_dim,
-            LATENT_CELLS[self.kv_cache_dtype].cache_dtype(current_platform.fp8_dtype()),
+            SPARSE_CELLS[self.kv_cache_dtype].cache_dtype(current_platform.fp8_dtype()),
             self.scale,
+            self.is_sparse,
         )
         self._has_kernels = False
 
@@ -96,10 +99,23 @@ class JitkvMLAImpl(MLACommonImpl[JitkvMLAMetadata]):
     ) -> None:
         if kv_cache.numel() == 0:  # vLLM measures memory, and has no cache yet
             return
-        if not self._has_kernels:
-            self._attention.build_kernels(kv_c_normed.dtype, kv_cache, k_scale)
-            self._has_kernels = True
+        self._build_kernels(kv_c_normed.dtype, kv_cache, k_scale)
         self._attention.write(kv_c_normed, k_pe, kv_cache, slot_mapping, k_scale)
+
+    def _build_kernels(self, dtype: torch.dtype, kv_cache: Tensor, scale: Tensor) -> None:
+        if not self._has_kernels:
+            self._attention.build_kernels(dtype, kv_cache, scale)
+            self._has_kernels = True
+
+    def _whole(self, query: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+        if isinstance(query, tuple):
+            return torch.cat(query, dim=-1) if self.qk_rope_head_dim else query[0]
+        return query
+
+
+class JitkvMLAImpl(LatentImpl, MLACommonImpl[JitkvMLAMetadata]):
+    can_return_lse_for_decode = True
+    supports_dcp = True
 
     def forward_mqa(
         self,
@@ -108,11 +124,9 @@ class JitkvMLAImpl(MLACommonImpl[JitkvMLAMetadata]):
         attn_metadata: JitkvMLAMetadata,
         layer: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if isinstance(q, tuple):
-            q = torch.cat(q, dim=-1) if self.qk_rope_head_dim else q[0]
         assert attn_metadata.decodes is not None
         return self._attention.attend(
-            q, kv_c_and_k_pe_cache, attn_metadata.decodes, layer._k_scale,
+            self._whole(q), kv_c_and_k_pe_cache, attn_metadata.decodes, layer._k_scale,
             self.need_to_return_lse_for_decode,
         )  # fmt: skip
 
@@ -138,7 +152,5 @@ class JitkvMLABackend(MLACommonBackend):
         return has_kernels_for(capability)
 
     @classmethod
-    def validate_configuration(cls, *, use_mla: bool, **others: Any) -> list[str]:
-        if not use_mla:
-            return ["this model has layers without MLA, whose back end is JITKV"]
-        return super().validate_configuration(use_mla=use_mla, **others)
+    def validate_configuration(cls, **options: Any) -> list[str]:
+        return other_backend(cls.get_name(), options) or super().validate_configuration(**options)
