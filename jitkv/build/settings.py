@@ -88,3 +88,10 @@ def debug() -> bool:
 
 def dependent_launch() -> bool:
     return _flag("JITKV_PDL", True)
+
+
+def prefix_min_batch() -> int | None:
+    text = os.environ.get("JITKV_PREFIX_MIN_BATCH", "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"JITKV_PREFIX_MIN_BATCH must be a number of requests, got {text!r}")
+    return int(text) if text else None

@@ -3,15 +3,12 @@
 `attend(prefixes=...)` takes two more launches for each layer, whether or not anything is shared.
 """
 
-import os
-
 import numpy as np
 import torch
 
-from ..build import target
+from ..build import settings, target
 from ..ops.attention.prefixes import MAX_REQUESTS
 
-_VARIABLE = "JITKV_PREFIX_MIN_BATCH"
 # About the keys that an H100 reads again, from its L2 cache, in the time of those launches.
 _LEAST_SAVED_KEYS = 32768
 _LEAST_BATCH = 1 + _LEAST_SAVED_KEYS // 1024  # which saves that on a prompt of 1,024 tokens
@@ -25,10 +22,9 @@ def can_group(device: torch.device) -> bool:
 
 def blind_batches(device: torch.device) -> range:
     """The batch sizes that look for groups where the host cannot choose, as in a CUDA graph."""
-    given = os.environ.get(_VARIABLE) or str(_LEAST_BATCH)
-    if not given.isdecimal():
-        raise ValueError(f"{_VARIABLE} must be a number of requests, got {given!r}")
-    return range(max(int(given), 2), MAX_REQUESTS + 1) if can_group(device) else range(0)
+    given = settings.prefix_min_batch()
+    least = _LEAST_BATCH if given is None else max(given, 2)
+    return range(least, MAX_REQUESTS + 1) if can_group(device) else range(0)
 
 
 def saves_enough(

@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
         settings.debug,
         settings.dependent_launch,
         settings.max_jobs,
+        settings.prefix_min_batch,
     ):
         try:
             read()

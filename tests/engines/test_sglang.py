@@ -82,6 +82,7 @@ def test_trees_of_drafts(generate, tmp_path):
     assert all(reply["meta_info"]["spec_verify_ct"] < 15 for reply in replies)
 
 
+@pytest.mark.slow
 def test_what_it_cannot_do_stops_the_start(generate, windowed, capfd):
     flags = ["--speculative-algorithm=NGRAM", "--speculative-num-draft-tokens=65"]
     with pytest.raises(AssertionError, match="the server stopped"):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.engines.models import NEW_TOKENS, assert_greedy, random_prompts, text_prompts
 from tests.engines.servers import serving
 from tests.engines.vllm_engine import OPTIONS, generate, running
@@ -34,6 +36,7 @@ def test_tensor_parallelism(windowed):
         assert_greedy(windowed, prompts, generate(llm, prompts))
 
 
+@pytest.mark.slow
 def test_mla_with_context_parallelism(latent):
     """Each rank holds every other token, and their results are merged by the lse."""
     prompts = random_prompts((1, 45, 18))
