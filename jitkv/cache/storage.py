@@ -61,6 +61,10 @@ class Storage:
         """A copy starts empty. Its device travels as a tensor, which `torch.load` can map."""
         return Storage, (self.blueprint, self.sizes, torch.empty(0, device=self.device))
 
+    def __setstate__(self, state: object) -> None:
+        """Only the first release's pickles have one. They would go on to name classes now gone."""
+        raise ValueError("PagedKVCache: this was pickled by another version of jitkv")
+
     def _host_empty(self, *shape: int) -> Tensor:
         if self.on_gpu:
             return pinned_empty(shape, dtype=torch.uint8)

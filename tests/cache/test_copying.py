@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,6 +98,11 @@ def test_a_meta_cache_is_copied():
     cache.begin_step({"a": 7})
     other = copy.deepcopy(cache)
     assert (other.device.type, other.length("a")) == ("meta", 7)
+
+
+def test_a_pickle_of_the_first_release_is_refused():
+    with pytest.raises(ValueError, match="another version"):
+        pickle.loads(Path(__file__).with_name("first_release.pickle").read_bytes())
 
 
 def test_a_pickle_of_another_version_is_refused(monkeypatch):
