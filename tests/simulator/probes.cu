@@ -52,8 +52,10 @@ JITKV_DEVICE void produce(const Products& p, Storage& shared) {
       uint64_t* const full = &shared.full[stage];
       mbarrier_wait(&shared.empty[stage], ~(turn / kStages) & 1);
       mbarrier_arrive_expect_tx(full, 2 * sizeof(Tile));
-      cp_async_bulk_tensor_5d(shared.keys[stage].halves[0], p.keys, full, l2_policy(false), 0, step * kStepKeys, 0, 0, item);
-      cp_async_bulk_tensor_5d(shared.values[stage].halves[0], p.values, full, l2_policy(false), 0, step * kStepKeys, 0, 0, item);
+      cp_async_bulk_tensor_5d(shared.keys[stage].halves[0], p.keys, full, l2_policy(false), 0, step * kStepKeys, 0, 0,
+                              item);
+      cp_async_bulk_tensor_5d(shared.values[stage].halves[0], p.values, full, l2_policy(false), 0, step * kStepKeys, 0,
+                              0, item);
     }
   }
 }
