@@ -111,13 +111,13 @@ def computing(cache):
     [
         ("int4,int8", (128, 64), BF16, 64, {"scale_max": 100.0}),
         slow("int4", (128, 128), BF16, 128, {}),
-        slow("int8,int4", (128, 128), BF16, 128, {"key_norm": torch.rand(128)}),
+        slow("int8,int4", (128, 128), BF16, 128, {"key_norm": torch.linspace(0.1, 1, 128)}),
         slow("int4", (96, 6), torch.float16, 18, {"neox": False}),
         slow("nvfp4", (80, 48), BF16, 32, {"neox": False, "key_factor": torch.tensor(0.3)}),
         slow("float8_e4m3fn", (72, 200), torch.float32, 72, {}),
         slow("int4", (2048, 64), torch.float32, 64, {}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(value) if isinstance(value, dict) else str(value),
 )
 def test_computed_scales(addressing_backend, formats, widths, dtype, rotary_size, options):
     def write(key, value, slots, cache):
