@@ -16,7 +16,7 @@ _DEPTHS = 128 << np.arange(16)
 
 
 def can_group(device: torch.device) -> bool:
-    """Elsewhere, `attend` ignores its `prefixes`."""
+    """Only on SM90 is it known when groups repay their launches."""
     return device.type == "cuda" and target.of_device(device).arch == "sm_90"
 
 
