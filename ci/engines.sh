@@ -5,6 +5,7 @@ source "$(dirname "$0")/common.sh"
 [[ ! -x $VENV/bin/python ]] || PYTHON=${PYTHON:-$VENV/bin/python} # lends its torch
 export PIP_COMPILE=0 # compiling every module would take minutes; few are imported
 VENV=${ENGINES_VENV:-$TOOLCHAINS/engines}
+# shellcheck disable=SC2119 # the arguments are for pytest
 install_jitkv
 # The engines come without their requirements, which are gigabytes of GPU libraries and two torches.
 pip install --quiet --disable-pip-version-check -r tests/engines/requirements.txt
