@@ -42,12 +42,6 @@ constexpr float kLog2E = 1.4426950408889634f, kLn2 = 0.6931471805599453f;
 // A running maximum starts here, not at -inf, so that no difference of two is NaN.
 constexpr float kLowestScore = -3.4028234e38f;
 
-// An element of Q @ K^T as a logit, in base 2.
-JITKV_DEVICE float to_logit(const auto& p, float score) {
-  if (p.softcap > 0) return p.softcap * kLog2E * tanhf(score * (p.softmax_scale / p.softcap));
-  return score * (p.softmax_scale * kLog2E);
-}
-
 JITKV_DEVICE float sink_logit(const auto& p, int head) {
   char* const address = p.sinks.address + head * p.sinks.stride;
   if (p.sinks.bytes == 4) return load_float<Format::kFloat32>(address) * kLog2E;

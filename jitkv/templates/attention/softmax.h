@@ -14,15 +14,17 @@ struct ScoreLayout {
   using Scores = float[kRows][kKeys];
 };
 
+// Elements of Q @ K^T as logits, in base 2.
 template <int kKeys>
 JITKV_DEVICE void to_logits(const auto& p, float key_scale, float (&scores)[kKeys]) {
-  const auto convert = [&] {
+  if (p.softcap > 0) {
+    const float inner = p.softmax_scale / p.softcap;
     JITKV_UNROLL
-    for (float& score : scores) score = to_logit(p, score * key_scale);
-  };
-  // One branch for all in place of one for each score.
-  if (p.softcap > 0) convert();
-  else convert();
+    for (float& score : scores) score = p.softcap * kLog2E * tanhf(score * key_scale * inner);
+  } else {
+    JITKV_UNROLL
+    for (float& score : scores) score = score * key_scale * (p.softmax_scale * kLog2E);
+  }
 }
 
 // Sets a row's scores[i] to -inf unless is_visible(i).
