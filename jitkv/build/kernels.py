@@ -16,7 +16,6 @@ HEADERS = {
     },
     "prefill": {"cuda": "attention/prefill/sm90_wgmma.h", "hip": "attention/prefill/gfx9_mfma.h"},
     "find_prefixes": {"all": "attention/prefixes/find.{}.h"},
-    "merge_prefixes": dict.fromkeys(("cuda", "hip"), "attention/prefixes/merge.h"),
     "decode_wide": {"cuda": "attention/decode/sm90_mla.h"},
     "decode_plain": {"all": "attention/decode/simt.h"},
 }

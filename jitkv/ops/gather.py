@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from ..build import settings
 from ..build.params import Params
 from ..layout import UINT4
 from .arguments.caches import CacheArguments
@@ -65,6 +66,7 @@ def plan_gather(
     first: Operand | None,
     cache: CacheArguments,
     table: TableArguments,
+    may_fill_pages: bool = True,
 ) -> None:
     call.run_on_device_of(cache.key_cache)
     operands = resolve_operands(call, key_out, value_out, cache, value_name="value_out")
@@ -83,6 +85,8 @@ def plan_gather(
         "heads": call.specialise(keys.heads),
         "table": entries,
         "starts": index_params(call, starts, requests + 1),
+        # Other libraries read pages before they wait for the kernel before them.
+        "releases_early": call.at_run_time(not may_fill_pages and settings.dependent_launch()),
         "has_first": call.at_run_time(first is not None),
         "first": index_params(call, first, requests) if first else index_params(call, starts),
     }

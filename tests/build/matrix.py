@@ -149,7 +149,7 @@ ENTRIES = {
     ),
     "prefill, x-packed": _prefill(SM90 + GFX942, llama(layout=X_PACKED)),
     "prefill, int4 and nvfp4": _prefill(GFX950, llama(cache=(INT4, NVFP4))),
-    "prefixes": _entry(SM90 + GFX942, _with_prefixes, "find_prefixes prefill merge_prefixes"),
+    "prefixes": _entry(SM90 + GFX942, _with_prefixes, "find_prefixes decode prefill"),
 }
 BUILDS = [(arch, name) for name, entry in ENTRIES.items() for arch in entry.archs]
 

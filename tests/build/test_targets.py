@@ -105,6 +105,8 @@ def test_the_matrix(arch, name, tmp_path):
             check_spills(source, kernel)
             if chosen.platform == "hip":
                 assert kernel.shared_bytes <= SHARED_KIB[arch] * 1024
+            elif (name, source.name) == ("prefixes", "prefill"):  # it waits only for the own keys
+                assert any("ACQBULK" in line for line in kernel.instructions)
             else:
                 check_waits(kernel)
         if chosen.platform == "hip":

@@ -114,7 +114,7 @@ def test_warm_covers_a_step_with_prefixes(monkeypatch, cache_dtype):
     step = Requests(torch.zeros(64, 528).int(), torch.zeros(64).int())
     query, out = torch.empty(64, 12, 64, dtype=BF16)[:, :8], torch.empty(64, 8, 64, dtype=BF16)
     used = sources_of(lambda: attention.attend(out, query, finder.update(step)), H100)
-    assert {source.name for source in used} > {"find_prefixes", "prefill", "merge_prefixes"}
+    assert {source.name for source in used} > {"find_prefixes", "decode", "prefill"}
     scales = "head" if cache_dtype == "fp8" else "tensor"
     backend = BACKENDS["vllm"](Model((LAYER,)), H100, BF16, 16, cache_dtype, None, scales)
     assert set(used) <= set(sources_of(backend.calls, H100))

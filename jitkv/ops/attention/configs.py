@@ -34,6 +34,7 @@ class Config:
     granularity_bits: int = 0  # a unit of the work list is 2^granularity_bits key tiles
     combine_loads: int = 5  # splits that one thread of the combine loads at once
     combine_quads: int = 1  # and how many runs of four dims
+    streams_splits: bool = False  # whether loads run on from one fixed split into the next
 
     def _fixed_splits(self, problem: Problem) -> dict[str, int]:
         """For invariant results: 32,768 keys, of one request or several, make 128 blocks' work."""
@@ -43,7 +44,9 @@ class Config:
         splits = max(min(splits, _FIXED_SPLITS_BYTES // partial_bytes), 1)
         if problem.is_invariant and problem.expects_prefills:
             splits = 1
-        return {"most_fixed_splits": splits, "least_fixed_split": math.ceil(256 / splits) * 8}
+        unit = self.kv_warps if self.streams_splits else 8
+        least = math.ceil(2048 / splits / unit) * unit
+        return {"most_fixed_splits": splits, "least_fixed_split": least, "fixed_split_unit": unit}
 
     def params(self, call: Call, problem: Problem) -> Params:
         fields = dataclasses.asdict(self) | self._fixed_splits(problem)
@@ -117,6 +120,9 @@ def mma(problem: Problem, target: Target) -> Config:
         ring_bytes = (budget - query_bytes) // warps - score_bytes
         if ring_bytes >= max(2 * stage_bytes, output_bytes):
             break
+    # A warp's results otherwise take the place of its ring.
+    streams_splits = problem.is_invariant and ring_bytes - output_bytes >= 2 * stage_bytes
+    ring_bytes -= streams_splits * output_bytes
     # Filling a deeper ring delays the first product by more than it saves.
     stages = min(ring_bytes // stage_bytes, 3 if stage_bytes < 4096 or problem.is_sparse else 2)
     kv_warps = warps // team // block_tiles
@@ -125,6 +131,7 @@ def mma(problem: Problem, target: Target) -> Config:
         rows, heads, queries, block_tiles, kv_warps, team, stages, occupancy=1,
         tile_cost=4 if team == 1 else 0, least_range=least_range,
         shared_kib=shared_kib, combine_loads=9 if head_tiles == block_tiles else 5,
+        streams_splits=streams_splits,
     )  # fmt: skip
 
 

@@ -175,8 +175,9 @@ def _prefix_params(call: Call, problem: Problem) -> Params:
         return {}
     prefixes = {
         "is_shared": part.is_shared,
-        "denominators": Pointer(part.denominators),
-        "query_tokens": call.at_run_time(problem.batch.query.shape[0]),
+        "rows": call.at_run_time(part.own_results.shape[0]),
+        "own_results": rows_params(call, part.own_results, 8),
+        "own_denominators": Pointer(part.own_denominators),
         **{name: Pointer(one.address) for name, one in part.lists.items()},
     }
     return {"prefixes": prefixes}

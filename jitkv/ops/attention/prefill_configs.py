@@ -82,7 +82,7 @@ def _sm90_warpgroups(key_dim: int, value_dim: int, loader: str) -> tuple[int, in
         return 128, 64, 104 if loader == "converts" else 72
     if loader == "converts":
         return 192, 64, 104
-    if loader == "copies":
+    if loader != "tma":  # a group's rows tend to be a power of two
         return 128, 128, 72
     return (256, 96, 32) if key_dim == value_dim == 64 else (192, 128, 32)
 
@@ -93,6 +93,8 @@ def sm90(problem: Problem, target: Target) -> Sm90Config:
     # A group is two tiles of keys, and each operand has two warps.
     groups = [(2 * tile_bytes(part) + 255) // 128 * 128 if converts(part) else 0 for part in parts]
     loader = "converts" if any(groups) else "tma" if all(map(_suits_tma, parts)) else "copies"
+    if problem.prefix_part and problem.prefix_part.is_shared and loader == "tma":
+        loader = "tma for groups"
     rows, step_keys, producer_registers = _sm90_warpgroups(key_dim, value_dim, loader)
     room = (_SM90_SHARED_KIB - 1) * 1024 - rows * key_dim * 2
     if room < 2 * step_keys * (key_dim + value_dim) * 2:
@@ -105,7 +107,7 @@ def sm90(problem: Problem, target: Target) -> Sm90Config:
         rows, heads, rows // heads, step_keys, stages,
         cached_keys=_SM90_L2_BYTES // sum(part.row_bytes for part in parts),
         shared_kib=_SM90_SHARED_KIB, light_cost=0.65 if rows == 128 else 0.45,
-        uses_tma=loader == "tma", overlaps=rows == 128 and loader != "converts",
+        uses_tma=loader.startswith("tma"), overlaps=rows == 128 and loader != "converts",
         key_staging_bytes=lookahead * groups[0], value_staging_bytes=lookahead * groups[1],
         producer_registers=producer_registers,
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """find_prefixes, and the launches by which `attend` reads shared pages once."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor
 from ...build.params import Pointer
 from ...build.program import Int
 from ..arguments.caches import MAX_PAGE_SIZE
-from ..arguments.views import TableArguments, check_dtype, rows_params
+from ..arguments.views import TableArguments, check_dtype
 from ..planning import Call, Dynamic, Operand
 from ..registry import fakes, op, plans
 from .problem import Mask, PrefixPart, Problem
-from .requests import MAX_COUNT, lse_params, request_params
+from .requests import MAX_COUNT, request_params
 
 MAX_REQUESTS = 4096  # every pair of them is compared
 _MOST_QUERIES = 8  # of a request that joins a group
@@ -45,6 +45,7 @@ def _sections(requests: Any) -> dict[str, Any]:
     """The lists within `prefixes`, and their sizes. The groups are a batch of their own."""
     return {
         "shared_keys": requests,  # of each request
+        "group_rows": requests,  # where each request's queries start in `query_rows`
         "table_rows": requests,  # whose pages each group reads
         "group_lengths": requests,
         "group_starts": requests + 1,  # in `query_rows`
@@ -110,53 +111,23 @@ def check_prefixes(call: Call, prefixes: Operand, requests: Int) -> None:
 def launch_with_prefixes(
     call: Call, problem: Problem, prefixes: Operand, launch: Callable[[Call, Problem], None]
 ) -> None:
-    """Each group's queries attend to its pages, each request's to the rest, and a merge follows."""
+    """Each request's queries attend to its own keys, and then each group's to the shared ones."""
     batch, head_dim = problem.batch, problem.value.head_dim
     assert batch.out
-    (tokens, heads, _), requests = batch.query.shape, batch.requests
-    lists = _lists(prefixes, requests)
-    rows = call.program.sym(tokens).min(requests * _MOST_QUERIES)
-    head_bytes, row_denominators = head_dim * batch.query.itemsize, heads * _DENOMINATOR_BYTES
-    scratch = call.scratch(rows * heads * head_bytes + (rows + tokens) * row_denominators)
-    strides = heads * head_bytes, head_bytes, batch.query.itemsize
-    shared = dataclasses.replace(
-        batch.out, address=scratch, shape=(rows, heads, head_dim), strides=strides
-    )
-    shared_denominators = scratch + rows * strides[0]
-    own_denominators = shared_denominators + rows * row_denominators
-
-    groups = dataclasses.replace(
-        batch,
-        seq_lens=lists["group_lengths"],
-        query_starts=lists["group_starts"],
-        out=shared,
-        lse=None,
-    )
-    first = dataclasses.replace(
+    (tokens, heads, _), itemsize = batch.query.shape, batch.query.itemsize
+    lists = _lists(prefixes, batch.requests)
+    rows = call.program.sym(tokens).min(batch.requests * _MOST_QUERIES)
+    strides = heads * head_dim * itemsize, head_dim * itemsize, itemsize
+    scratch = call.scratch(rows * (strides[0] + heads * _DENOMINATOR_BYTES))
+    results = replace(batch.out, address=scratch, shape=(rows, heads, head_dim), strides=strides)
+    own = PrefixPart(False, results, scratch + rows * strides[0], lists)
+    launch(call, replace(problem, prefix_part=own))
+    shared = replace(
         problem,
-        batch=groups,
+        batch=replace(batch, seq_lens=lists["group_lengths"], query_starts=lists["group_starts"]),
         mask=Mask(causal=False),
-        softmax=dataclasses.replace(problem.softmax, sinks=None),
+        softmax=replace(problem.softmax, sinks=None),
         is_any_mix=True,
-        prefix_part=PrefixPart(True, shared_denominators, lists),
+        prefix_part=replace(own, is_shared=True),
     )
-    launch(call, first)
-    launch(
-        call, dataclasses.replace(problem, prefix_part=PrefixPart(False, own_denominators, lists))
-    )
-    call.launch(
-        "merge_prefixes",
-        {
-            "tokens": call.at_run_time(tokens),
-            "rows": rows,
-            "query_heads": int(heads),
-            "head_dim": head_dim,
-            "listed": Pointer(lists["group_starts"].select(0, requests).address),
-            "query_rows": Pointer(lists["query_rows"].address),
-            "shared": rows_params(call, shared, 8),
-            "shared_denominators": Pointer(shared_denominators),
-            "own_denominators": Pointer(own_denominators),
-            "out": rows_params(call, batch.out, 8),
-            "lse": lse_params(call, batch.lse),
-        },
-    )
+    launch(call, shared)

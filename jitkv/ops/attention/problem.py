@@ -98,7 +98,9 @@ class PrefixPart:
     """One of the two launches that attend with shared prefixes."""
 
     is_shared: bool  # or else it is for each request's own keys
-    denominators: Int  # the address at which it leaves them for the merge
+    # Where the first launch leaves its results for the second, in the groups' order.
+    own_results: Operand
+    own_denominators: Int
     lists: dict[str, Operand]
 
 

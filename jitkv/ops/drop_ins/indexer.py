@@ -71,7 +71,8 @@ def cp_gather_indexer_k_quant_cache(
         scales = _as_floats(call, scales)
     keys, dst_k = (replace(one, dtype=torch.uint8) for one in (keys, dst_k))
     cache = CacheArguments(keys, scales, f"{layout},BNHD")
-    plan_gather(call, cu_seq_lens, dst_k, dst_scale, None, cache, TableArguments(block_table, 1, 0))
+    table = TableArguments(block_table, 1, 0)
+    plan_gather(call, cu_seq_lens, dst_k, dst_scale, None, cache, table, may_fill_pages=False)
 
 
 def _width(call: Call, rows: Operand) -> int:

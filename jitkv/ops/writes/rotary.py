@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ...build import settings
 from ...build.params import Params
 from ...build.program import Float, Int
 from ...formats import FLOAT_DTYPES, parse_formats
@@ -141,7 +142,7 @@ def plan_rotary_write(
         "neox": neox,
         "eps": eps,
         "query": rows_params(call, query, vector),
-        "angles": rows_params(call, angles, vector),
+        "angles": rows_params(call, angles, vector if neox else -(-vector // 2)),
         "key_out": optional(key_out),
         "query_norm": optional(query_norm and _norm_weight(call, query_norm, width)),
         "key_norm": optional(key_norm and _norm_weight(call, key_norm, width)),
@@ -151,6 +152,7 @@ def plan_rotary_write(
         couples = -(-max(kv.cache.head_dim for kv in own) // (2 * vector))
         lanes = min(1 << (couples - 1).bit_length(), call.target.warp_size)
         params |= {"lanes": lanes, "steps": -(-couples // lanes), "uses_writers": uses_writers}
+        params["releases_early"] = call.at_run_time(settings.dependent_launch())
         params["stages_keys"] = key_scale_out is not None
         if uses_writers:
             params |= _writers_params(call, operands, int(query.shape[1]), lanes)

@@ -22,6 +22,14 @@ struct WeightedMean {
     max = peak, total *= rescale;
   }
 
+  // `max` must have reached the denominator's.
+  JITKV_DEVICE void add(const Quad (&quads)[kQuads], Denominator denominator) {
+    const float weight = denominator.sum * fast_exp2(denominator.max - max);
+    JITKV_UNROLL
+    for (int q = 0; q < kQuads; ++q) sums[q] = sums[q] + quads[q] * weight;
+    total += weight;
+  }
+
   // Over the lanes that lie a multiple of `stride` apart.
   JITKV_DEVICE void join_lanes(uint32_t stride) {
     float peak = max;
@@ -39,7 +47,7 @@ struct WeightedMean {
 // A Q tile of which this block made the splits [from, to).
 struct SplitTile {
   uint32_t first_slot, splits, from, to;
-  int first_row, queries;
+  int first_result, queries;
   uint32_t head_group, counter;
 };
 
@@ -128,8 +136,18 @@ class SplitCombiner {
       const uint32_t index = first + (lane_ & (width - 1)), line = index / kRowThreads, row = line / T::kBlockTiles;
       const auto column = [&](int q) { return index % kRowThreads + q * kRowThreads; };
       const typename T::HeadTile heads{int(tile.head_group * T::kBlockTiles + line % T::kBlockTiles)};
-      const bool exists = index < end && heads.has(row, {tile.first_row, tile.queries});
+      const bool exists = index < end && heads.has(row, {0, tile.queries});
+      const int result = tile.first_result + T::query_of(row), head = heads.head(row);
       WeightedMean<kQuads> mean;
+      Denominator own = {kLowestScore, 0};
+      Quad own_quads[kQuads] = {};
+      if constexpr (kReadsPrefixes<P>) {
+        if (exists && !turn) own = own_denominator(p, result, head);
+        JITKV_UNROLL
+        for (int q = 0; q < kQuads; ++q) {
+          if (exists && !turn) own_quads[q] = Quad::of(own_values<4>(p, result, head, 4 * column(q)));
+        }
+      }
 #pragma unroll 1
       for (uint32_t next = turn; exists && next < tile.splits; next += kLoads * turns) {
         Denominator denominators[kLoads];
@@ -145,21 +163,16 @@ class SplitCombiner {
         }
         mean.move_max(peak);
         JITKV_UNROLL
-        for (int i = 0; i < kLoads; ++i) {
-          const float weight =
-              (next + i * turns < tile.splits) * denominators[i].sum * fast_exp2(denominators[i].max - peak);
-          JITKV_UNROLL
-          for (int q = 0; q < kQuads; ++q) mean.sums[q] = mean.sums[q] + quads[i][q] * weight;
-          mean.total += weight;
-        }
+        for (int i = 0; i < kLoads; ++i)
+          mean.add(quads[i], {denominators[i].max, (next + i * turns < tile.splits) * denominators[i].sum});
       }
+      if (kReadsPrefixes<P>) mean.move_max(fmaxf(mean.max, own.max)), mean.add(own_quads, own);
       if (turns > 1) mean.join_lanes(width);
       if (!exists || turn) continue;
-      const int token = tile.first_row + T::query_of(row), head = heads.head(row);
       const float factor = mean.total == 0 ? 0 : fast_reciprocal(mean.total);
       JITKV_UNROLL
-      for (int q = 0; q < kQuads; ++q) store_output(p, token, head, 4 * column(q), mean.sums[q] * factor);
-      if (column(0) == 0) store_lse(p, token, head, {mean.max, mean.total});
+      for (int q = 0; q < kQuads; ++q) store_output(p, result, head, 4 * column(q), mean.sums[q] * factor);
+      if (column(0) == 0) store_lse(p, result, head, {mean.max, mean.total});
     }
   }
 

@@ -11,6 +11,7 @@ struct alignas(16) Quad {
 
   JITKV_DEVICE Quad operator*(float a) const { return {x * a, y * a, z * a, w * a}; }
   JITKV_DEVICE Quad operator+(Quad q) const { return {x + q.x, y + q.y, z + q.z, w + q.w}; }
+  static JITKV_DEVICE Quad of(const Floats<4>& x) { return {x[0], x[1], x[2], x[3]}; }
   JITKV_DEVICE Floats<4> floats() const { return {{x, y, z, w}}; }
 };
 
@@ -63,19 +64,52 @@ struct alignas(64) Fp16Partial {
 
   JITKV_DEVICE Quad load(uint32_t line, uint32_t column) const {
     const AlignedWords<2> stored = quads[line * T::kRowQuads + column];
-    const Floats<4> values = to_floats(Halves{{stored.words[0], stored.words[1]}});
-    return Quad{values[0], values[1], values[2], values[3]} *
+    return Quad::of(to_floats(Halves{{stored.words[0], stored.words[1]}})) *
            scales[line * T::kDimWarps + (T::kDimWarps > 1 ? column / T::kWarpQuads : 0)];
   }
 };
 
+// With shared prefixes, the first launch leaves each member's result over its own keys in `own_results`, because
+// `out` may be the query. The second joins it to the result over the shared keys.
+template <class P>
+JITKV_DEVICE Denominator& own_denominator(const P& p, int row, int head) {
+  return reinterpret_cast<Denominator*>(p.prefixes.own_denominators)[int64_t(row) * P::query_heads + head];
+}
+
+template <int kCount, class P>
+JITKV_DEVICE Floats<kCount> own_values(const P& p, int row, int head, int dim) {
+  char* const start = row_address(p.prefixes.own_results, row, head, dim);
+  return to_floats(Pack<decltype(P::out)::format, kCount>::template load<kCount>([&](int) { return start; }));
+}
+
+// Adds the own keys to a row's denominator, and scales its `factor` to match. Returns the weight of own_values().
+JITKV_DEVICE float join_own_keys(const auto& p, int row, int head, Denominator& denominator, float& factor) {
+  const Denominator own = own_denominator(p, row, head);
+  const float max = fmaxf(own.max, denominator.max), own_sum = own.sum * fast_exp2(own.max - max);
+  const float shared_sum = denominator.sum * fast_exp2(denominator.max - max), sum = own_sum + shared_sum;
+  const float normaliser = sum == 0 ? 0 : fast_reciprocal(sum);
+  denominator = {max, sum}, factor *= shared_sum * normaliser;
+  return own_sum * normaliser;
+}
+
+// Gives a function from a dim to its address. `row` counts from first_result().
+template <class P>
+JITKV_DEVICE auto result_addresses(const P& p, int row, int head, int first_dim = 0) {
+  char* start = row_address(p.out, query_row(p, row), head, first_dim);
+  int64_t stride = p.out.dim_stride;
+  if constexpr (kLeavesPrefixes<P>) {
+    const auto& own = p.prefixes.own_results;
+    if (row < 0) start = row_address(own, row - kOwnPart, head, first_dim), stride = own.dim_stride;
+  }
+  return [=](int dim) { return start + dim * stride; };
+}
+
 // Only an odd head size leaves a row's last quad short.
 template <class P>
-JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad quad) {
+JITKV_DEVICE void store_output(const P& p, int row, int head, int dim, Quad quad) {
   using Out = decltype(P::out);
   constexpr int kHeadDim = decltype(P::value)::head_dim;
-  char* const start = row_address(p.out, token, head, dim);
-  const auto address = [&](int i) { return start + i * p.out.dim_stride; };
+  const auto address = result_addresses(p, row, head, dim);
   Floats<4> values = quad.floats();
   JITKV_UNROLL
   for (int i = 0; i < 4; ++i) values[i] = CodecOf<decltype(P::value)>::template fit<Out::format>(values[i]);
@@ -90,14 +124,11 @@ JITKV_DEVICE void store_output(const P& p, int token, int head, int dim, Quad qu
 }
 
 template <class P>
-JITKV_DEVICE Denominator& denominator_at(char* address, int token, int head) {
-  return reinterpret_cast<Denominator*>(address)[int64_t(token) * P::query_heads + head];
-}
-
-template <class P>
-JITKV_DEVICE void store_lse(const P& p, int token, int head, Denominator denominator) {
-  if constexpr (kHasPrefixes<P>) denominator_at<P>(p.prefixes.denominators, token, head) = denominator;
-  if (p.lse.address) at<float>(row_address(p.lse, token, head)) = denominator.log2() * kLn2;
+JITKV_DEVICE void store_lse(const P& p, int row, int head, Denominator denominator) {
+  if constexpr (kLeavesPrefixes<P>) {
+    if (row < 0) return void(own_denominator(p, row - kOwnPart, head) = denominator);
+  }
+  if (p.lse.address) at<float>(row_address(p.lse, query_row(p, row), head)) = denominator.log2() * kLn2;
 }
 
 // Rows that belong to no request, as in a padded graph, read as an empty request does.

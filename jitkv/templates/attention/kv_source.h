@@ -111,6 +111,7 @@ class PagedKvSource {
         lookup_(p, split.request), from_(split.from + first_tile) {
     count_ = ceil_div<uint32_t>(greater(lesser(split.to, list_.count) - from_, 0), kStride);
     request_entry(0);
+    count_ = shuffle(uint32_t(count_), 0);  // or the compiler would work it out again at every step
   }
 
   JITKV_DEVICE int num_tiles() const { return count_; }

@@ -4,16 +4,19 @@
 
 namespace jitkv {
 
+constexpr int kOwnPart = INT32_MIN;
+
 // Consecutive queries of one request, perhaps all. The last of them is at position `length - 1`.
 struct QueryTile {
   int first_row, count, length;
-  int shared_keys;  // the first ones, which a launch for the shared prefixes has attended to
+  int shared_keys;  // the first ones, which are left to the launch for the shared prefixes
+  int result_row;   // first_row or, if any keys are left, kOwnPart and the row in the groups' order
 
   // Negative for a query that comes before the first key, and so sees none.
   JITKV_DEVICE int position(int query) const { return length - count + query; }
   JITKV_DEVICE QueryTile part(int first, int most) const {
     const int taken = lesser(count - first, most);
-    return {first_row + first, taken, position(first) + taken, shared_keys};
+    return {first_row + first, taken, position(first) + taken, shared_keys, result_row + first};
   }
 };
 
@@ -22,6 +25,13 @@ template <class P>
 constexpr bool kHasPrefixes = requires { P::prefixes; };
 template <class P>
 constexpr bool kReadsPrefixes = requires { requires bool(decltype(P::prefixes)::is_shared); };
+template <class P>
+constexpr bool kLeavesPrefixes = kHasPrefixes<P> && !kReadsPrefixes<P>;
+
+template <class P>
+JITKV_DEVICE int first_result(const QueryTile& queries) {
+  return kLeavesPrefixes<P> ? queries.result_row : queries.first_row;
+}
 
 // The rows of the table and of the query. Stale prefixes may name any, so they are clamped.
 template <class P>
@@ -34,11 +44,17 @@ JITKV_DEVICE int table_row(const P& p, int request) {
 template <class P>
 JITKV_DEVICE int query_row(const P& p, int row) {
   if constexpr (kReadsPrefixes<P>) {
-    const int token = at<int>(p.prefixes.query_rows + 4 * lesser<int64_t>(row, p.tokens - 1));
-    return lesser<uint32_t>(token, p.prefixes.query_tokens - 1);
+    const int token = at<int>(p.prefixes.query_rows + 4 * lesser<int64_t>(row, p.prefixes.rows - 1));
+    return lesser<uint32_t>(token, p.tokens - 1);
   } else {
     return row;
   }
+}
+
+template <class P>
+JITKV_DEVICE int64_t listed_rows(const P& p) {
+  if constexpr (kReadsPrefixes<P>) return p.prefixes.rows;
+  else return p.tokens;
 }
 
 struct IgnoreFault {
@@ -50,11 +66,12 @@ template <class P, class OnFault = IgnoreFault>
 JITKV_DEVICE QueryTile read_request(const P& p, int request, OnFault on_fault = {}) {
   int64_t first = request, end = request + 1, length = p.has_lengths ? load_index(p.lengths, request) : p.longest;
   if (P::is_sparse) length = lesser(length, p.longest);
-  int shared_keys = 0;
-  if constexpr (kHasPrefixes<P>) shared_keys = kReadsPrefixes<P> ? 0 : at<int>(p.prefixes.shared_keys + 4 * request);
+  int shared_keys = 0, group_row = 0;
+  if constexpr (kLeavesPrefixes<P>)
+    shared_keys = at<int>(p.prefixes.shared_keys + 4 * request), group_row = at<int>(p.prefixes.group_rows + 4 * request);
   if (p.is_ragged) {
     first = load_index(p.starts, request), end = load_index(p.starts, request + 1);
-    if (first < 0 || end < first || end > p.tokens) {
+    if (first < 0 || end < first || end > listed_rows(p)) {
       on_fault(Fault::kRow, first < 0 ? first : end);
       first = end = 0;
     }
@@ -64,8 +81,12 @@ JITKV_DEVICE QueryTile read_request(const P& p, int request, OnFault on_fault = 
     length = length < 0 ? 0 : p.longest;
   }
   if (p.is_ragged && (end - first < P::least_queries || end - first > P::most_queries)) end = first;
-  if (kHasPrefixes<P>) shared_keys = greater<int>(lesser<int64_t>(shared_keys, length - (end - first)), 0);
-  return {int(first), int(end - first), int(length), shared_keys};
+  const int count = end - first;
+  if constexpr (kLeavesPrefixes<P>) {
+    const bool is_listed = group_row >= 0 && group_row <= p.prefixes.rows - count;
+    shared_keys = is_listed ? greater<int>(lesser<int64_t>(shared_keys, length - count), 0) : 0;
+  }
+  return {int(first), count, int(length), shared_keys, shared_keys ? kOwnPart + group_row : int(first)};
 }
 
 // The page of a table entry, or -1 after on_fault(fault, value).

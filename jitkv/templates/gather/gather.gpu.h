@@ -87,6 +87,7 @@ void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
   const RowThread me = row_thread(p, first_row);
   const bool reports = me.head + me.lane == 0;
   wait_for_previous_kernel();
+  if (p.releases_early) release_next_kernel();
   if (me.token >= p.rows) return;
 
   // 1. The row's request, and its position there.

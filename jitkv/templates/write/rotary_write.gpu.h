@@ -18,9 +18,7 @@ struct Couple {
 template <class Params, int kVector>
 JITKV_DEVICE Couple couple_at(uint32_t index, uint32_t pairs, uint32_t width) {
   const uint32_t dim = index * kVector;
-  if (dim < pairs) {
-    return Params::neox ? Couple{{dim, pairs + dim}, true} : Couple{{2 * dim, 2 * dim + kVector}, true};
-  }
+  if (dim < pairs) return Params::neox || kVector > 1 ? Couple{{dim, pairs + dim}, true} : Couple{{2 * dim, 2 * dim + 1}, true};
   const uint32_t half_rest = ceil_div(width - 2 * pairs, 2 * kVector) * kVector;
   if (dim >= pairs + half_rest) return {{width, width}, false};
   return {{pairs + dim, pairs + half_rest + dim}, false};
@@ -36,6 +34,20 @@ JITKV_DEVICE void rotate(Floats<kVector> (&x)[2], const Floats<kVector>& cosine,
     b = b * cosine[i] + a * sine[i];
     a = rotated;
   }
+}
+
+// The cosines or the sines. Where neighbours pair, a couple's vectors lie apart too, so that a warp moves whole sectors.
+template <int kVector, class Params>
+JITKV_DEVICE Floats<kVector> angles_of(const Params& p, int64_t position, uint32_t kind, Couple couple) {
+  constexpr int kRun = Params::neox || kVector == 1 ? kVector : kVector / 2;
+  Floats<kVector> angles;
+  JITKV_UNROLL
+  for (int half = 0; half < kVector / kRun; ++half) {
+    const auto run = to_floats(load_row<kRun>(p.angles, position, kind, couple.dims[half] / (Params::neox ? 1 : 2)));
+    JITKV_UNROLL
+    for (int i = 0; i < kRun; ++i) angles[half * kRun + i] = run[i];
+  }
+  return angles;
 }
 
 template <class Norm, int kVector>
@@ -124,6 +136,7 @@ void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
 
   // 1. Load.
   wait_for_previous_kernel();
+  if (p.releases_early) release_next_kernel();
   if constexpr (Params::uses_writers) {
     if (own_token != token) return;
     if (row >= p.first_value_row) return write_values(p, token, (row - p.first_value_row) * kLanes + lane);
@@ -178,9 +191,7 @@ void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
         else normalize(p.key_norm, couple.dims[half], inverse_rms, x[half]);
       }
       if (couple.rotates) {
-        const uint32_t pair = (step * kLanes + lane) * kVector;
-        rotate<Params>(x, to_floats(load_row<kVector>(p.angles, position, 0, pair)),
-                       to_floats(load_row<kVector>(p.angles, position, 1, pair)));
+        rotate<Params>(x, angles_of<kVector>(p, position, 0, couple), angles_of<kVector>(p, position, 1, couple));
       }
       packs[step][0] = to_pack<kFormat>(x[0]);
       packs[step][1] = to_pack<kFormat>(x[1]);

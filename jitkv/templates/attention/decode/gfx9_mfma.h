@@ -107,11 +107,6 @@ class Gfx9Mainloop {
     }
   }
 
-  JITKV_DEVICE void rotate_output(float (&output)[kLaneRows][kLaneDims]) const {
-    JITKV_UNROLL
-    for (auto& row : output) Values::rotate(row);
-  }
-
  private:
   struct Stage {
     Keys keys;

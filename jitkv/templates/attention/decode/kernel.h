@@ -32,8 +32,8 @@ void split_kv_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink erro
     const SplitCombiner<T, typename Block::Partial, T::kThreads> combiner(me.warp);
     combiner.run(reloaded(p), shared.kernel.pending, partials, may_wait, slot_of, [] { __syncthreads(); });
   };
-  const auto attend = [&](const KvSplit& split, uint32_t slot, auto publish) {
-    block.attend(p, me, errors, split, publish, shared, partials[slot]);
+  const auto attend = [&](const KvSplit& split, int split_tiles, uint32_t slot, auto publish) {
+    block.attend(p, me, errors, split, split_tiles, publish, shared, partials + slot);
   };
 
   const auto range = Scheduler::find_range(p, me, errors, schedule, shared.kernel.scheduler);

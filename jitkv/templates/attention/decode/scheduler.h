@@ -4,7 +4,7 @@
 // time.
 //
 // A Q tile is split where a range ends. If results must be invariant, its own length says where it is
-// split, and each split belongs to the range in which it starts.
+// split, and each split belongs to the range that holds its middle.
 #pragma once
 #include "attention/combine.h"
 #include "attention/decode/warps.h"
@@ -14,6 +14,8 @@ namespace jitkv {
 // The work list is measured in units of 2^granularity_bits key tiles, so that it fits 31 bits.
 struct SplitSchedule {
   uint32_t ranges, reciprocal, least_size, tile_cost, granularity_bits;
+  uint32_t alignment = 1;  // of a Q tile's room on the work list
+  uint64_t alignment_reciprocal;
   uint32_t runs, run_slots = 1;  // of partial results, for each of a range's blocks
 
   SplitSchedule(const auto& p, int64_t most_ranges) : granularity_bits(p.config.granularity_bits) {
@@ -21,7 +23,7 @@ struct SplitSchedule {
     const auto most_work = [&] {
       return p.tokens * ((longest >> granularity_bits) + 1 + (p.config.tile_cost >> granularity_bits));
     };
-    while (most_work() > INT32_MAX) ++granularity_bits;
+    while (most_work() > INT32_MAX - 2 * most_ranges) ++granularity_bits;
     least_size = p.config.least_range, tile_cost = p.config.tile_cost >> granularity_bits;
     // With equal lengths, a count that suits the batch makes no block start a second request.
     const int64_t requests = greater(p.requests, 1);
@@ -29,9 +31,17 @@ struct SplitSchedule {
                                                  : ceil_div(requests, ceil_div(requests, most_ranges));
     ranges = lesser(even * 16 >= most_ranges * 15 ? even : most_ranges, ceil_div(most_work(), least_size));
     reciprocal = UINT32_MAX / ranges;
+    if (!p.is_invariant && ranges % requests == 0 && p.tokens <= requests * p.config.tile_queries)
+      alignment = ranges / requests;
+    alignment_reciprocal = (uint64_t(1) << 32) / alignment;
     runs = p.is_invariant ? lesser<int64_t>(2 * ranges, p.tokens) : 2 * ranges;
     if (p.is_invariant)
       run_slots = lesser<int64_t>(longest / p.config.least_fixed_split + 1, p.config.most_fixed_splits);
+  }
+
+  JITKV_DEVICE uint32_t aligned(uint32_t size) const {
+    const uint32_t below = uint32_t(size * alignment_reciprocal >> 32) * alignment;  // by less than two alignments
+    return below + (below < size) * alignment + (below + alignment < size) * alignment;
   }
 
   JITKV_DEVICE uint32_t range_size(uint32_t total) const {
@@ -62,7 +72,7 @@ class SplitKvScheduler {
       if (q_tiles > 1)  // they share one bound
         tiles = lesser(tiles, mask.most_keys(T::kTileQueries) / kTileKeys + 4);
       units = ((tiles - 1) >> schedule.granularity_bits) + 1;
-      stride = units + schedule.tile_cost;
+      stride = schedule.aligned(units + schedule.tile_cost);
     }
 
     JITKV_DEVICE uint32_t size() const { return q_tiles * stride; }
@@ -122,7 +132,7 @@ class SplitKvScheduler {
     return {begin, lesser(begin + range_size, total), range_size, shared.found};
   }
 
-  // Calls attend(split, slot, publish) for each split of the range. publish() notes the split as
+  // Calls attend(split, its tiles if they are fixed, slot, publish) for each split of the range. publish() notes the split as
   // pending. It is slow: call it at a time when the warp would wait. combine() frees the block's slots.
   static JITKV_DEVICE void for_each_split(const P& p, const SplitSchedule& schedule, WorkRange range,
                                           PendingTiles& pending, auto attend, auto combine) {
@@ -145,7 +155,7 @@ class SplitKvScheduler {
         if constexpr (P::is_invariant) {
           if (attend_fixed_splits(p, schedule, part, start / range.size, extent.tiles, pending, attend)) combine();
         } else {
-          attend(part, 2 * blockIdx.x + (from == 0), [&] {
+          attend(part, 0, 2 * blockIdx.x + (from == 0), [&] {
             if (part.is_whole || threadIdx.x) return;
             const uint32_t before = ceil_div(from, range.size), first = blockIdx.x - before * T::kRangeBlocks;
             const uint32_t splits = before + 1 + ceil_div(extent.units - to, range.size);
@@ -165,22 +175,26 @@ class SplitKvScheduler {
   }
 
  private:
-  // The splits that start in `part`. With few tokens, each has a run of slots. Otherwise each range has two:
+  // The splits that belong to `part`. With few tokens, each has a run of slots. Otherwise each range has two:
   // for the Q tile that starts in it and goes on, and for those that it has whole. Returns true for one of those.
   static JITKV_DEVICE bool attend_fixed_splits(const P& p, const SplitSchedule& schedule, KvSplit part,
                                                uint32_t first_range, uint32_t tiles, PendingTiles& pending,
                                                auto attend) {
-    const uint32_t size = greater<uint32_t>(ceil_div<uint32_t>(tiles, 8 * T::Config::most_fixed_splits) * 8,
+    constexpr uint32_t kUnit = T::Config::fixed_split_unit;
+    const uint32_t size = greater<uint32_t>(ceil_div<uint32_t>(tiles, kUnit * T::Config::most_fixed_splits) * kUnit,
                                             T::Config::least_fixed_split);
-    const uint32_t splits = ceil_div(tiles, size), from = ceil_div<uint32_t>(part.from, size);
-    const uint32_t to = lesser(ceil_div<uint32_t>(part.to, size), splits),
+    const uint32_t splits = ceil_div(tiles, size), from = (part.from + size / 2) / size;
+    const uint32_t to = part.to >= tiles ? splits : (part.to + size / 2) / size,
                    first = first_range * T::kRangeBlocks + blockIdx.x % T::kRangeBlocks;
-    const uint32_t run = schedule.runs == p.tokens ? part.queries.first_row : 2 * first_range + (to - from < splits);
+    const uint32_t run = schedule.runs == p.tokens ? part.queries.first_row
+                         : to - from == splits     ? blockIdx.x / T::kRangeBlocks * 2
+                                                   : 2 * first_range + 1;
     const uint32_t first_slot = (run * T::kRangeBlocks + blockIdx.x % T::kRangeBlocks) * schedule.run_slots;
 #pragma unroll 1
-    for (uint32_t split = from; split < to; ++split) {
-      part.from = split * size, part.to = part.from + size, part.is_whole = splits == 1;
-      attend(part, first_slot + split, [] {});
+    for (uint32_t split = from, next; split < to; split = next) {
+      next = T::Config::streams_splits ? to : split + 1;
+      part.from = split * size, part.to = next * size, part.is_whole = splits == 1;
+      attend(part, size, first_slot + split, [] {});
     }
     if (from >= to || splits == 1) return false;
     if (threadIdx.x == 0) pending.add(describe(part.queries, first, first_slot, splits, from, to));
@@ -192,7 +206,7 @@ class SplitKvScheduler {
     // Only starts that are out of order, and were reported, can make a tile reach past the list.
     const uint32_t span = P::is_invariant ? 0 : (splits - 1) * T::kRangeBlocks;
     if (first_block >= gridDim.x || span >= gridDim.x - first_block) return {0, 1};
-    return {first_slot, splits, from, to, queries.first_row, queries.count, blockIdx.x % T::kRangeBlocks, first_block};
+    return {first_slot, splits, from, to, first_result<P>(queries), queries.count, blockIdx.x % T::kRangeBlocks, first_block};
   }
 };
 

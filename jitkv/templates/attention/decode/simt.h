@@ -75,12 +75,6 @@ class SimtMainloop {
     }
   }
 
-  // O = H (P @ Y)
-  JITKV_DEVICE void rotate_output(float (&output)[kRows][kLaneDims]) const {
-    JITKV_UNROLL
-    for (int j = 0; j < kRows; ++j) hadamard<hadamard_order(T::kValueDims), 1, kWarpSize>(output[j]);
-  }
-
  private:
   // q . x = (H q) . y. A lane takes the dims that it stored itself.
   JITKV_DEVICE void rotate_query(float (&query)[kQueryDims]) const {

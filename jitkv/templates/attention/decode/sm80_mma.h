@@ -147,18 +147,6 @@ class Sm80Mainloop {
     else stage.values.for_each_column_step(stage.value_scales, me_.lane, add);
   }
 
-  // O = H (P @ Y)
-  JITKV_DEVICE void rotate_output(float (&output)[kLaneRows][kLaneDims]) const {
-    static_assert(T::kDimWarps == 1, "a rotation needs the whole row");
-    if (!has_tiles_) return;
-    JITKV_UNROLL
-    for (auto& row : output) {
-      hadamard<hadamard_order(T::kValueDims), 4, 8, 4>(row);
-      JITKV_UNROLL
-      for (float& value : row) value *= Values::Scales::kUnit;
-    }
-  }
-
  private:
   using KeyQuery = QueryFragment<T, kFormatOf<Key>, T::kKeyDims>;
   using RopeQuery = QueryFragment<T, kFormatOf<Rope>, T::kRopeDims>;
@@ -198,6 +186,9 @@ class Sm80Mainloop {
   RopeQuery query_rope_[kFragments];
   float factors_[kLaneRows], rope_factors_[kLaneRows];
 };
+
+template <class P>
+constexpr float kValueUnit<Sm80Mainloop<P>> = Sm80Mainloop<P>::Values::Scales::kUnit;
 
 template <class P>
 Status run_decode(const P& p, Context& context) {

@@ -61,8 +61,8 @@ class Sm90MlaBlock {
 
   JITKV_DEVICE Sm90MlaBlock(const P& p, const Coord& me) : scale_(me.head_scale(p.key)) {}
 
-  JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, const KvSplit& split, auto publish,
-                           SharedStorage& shared, Partial& partial) {
+  JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, const KvSplit& split, int, auto publish,
+                           SharedStorage& shared, Partial* partial) {
     const bool is_producer = me.dim_part;
     Source source{{p, me.lane, errors, split, me.kv_part}};
     const int keys = lesser(split.to * kTileKeys, split.queries.length) - split.from * kTileKeys;
@@ -76,7 +76,7 @@ class Sm90MlaBlock {
     Output output = {};
     if (is_producer) produce(p, me, source, steps, shared, output);
     else consume(p, me, split, steps, softmax, shared, output);
-    epilogue(p, me, split, softmax, output, shared, partial);
+    epilogue(p, me, split, softmax, output, shared, *partial);
   }
 
  private:

@@ -2,12 +2,12 @@
 //
 // A main loop has a ScoreLayout `Layout`, and says which row(j), key(i) and dim(k) a lane holds. It
 // loads a tile with fetch(source, step), kLookahead steps before wait() makes it the current one,
-// and has the two products: multiply_keys(S) and multiply_values(P, O). If V is int4, it also has
-// rotate_output(O).
+// and has the two products: multiply_keys(S) and multiply_values(P, O).
 #pragma once
 #include "arch/barrier.h"
 #include "attention/decode/kernel.h"
 #include "attention/softmax.h"
+#include "common/hadamard.h"
 
 namespace jitkv {
 
@@ -18,6 +18,10 @@ constexpr int kUnrolledSteps = 1;
 // Whether no warp shares a row's keys, and dim(4 k) to dim(4 k + 3) are adjacent: O then skips shared memory.
 template <class Mainloop>
 constexpr bool kStoresDirectly = false;
+
+// What a main loop's O must be multiplied by.
+template <class Mainloop>
+constexpr float kValueUnit = 1.f;
 
 // A value's scale beyond about this power of two overflows P. bf16's largest values give int4 a step of 2^124.
 constexpr int kLargestScaleExponent = 124;
@@ -40,18 +44,31 @@ class WarpBlock {
   // Quantised values are multiplied in fp16.
   using Softmax = OnlineSoftmax<Layout, CodecOf<typename T::Value>::kIsQuantized ? 10 : 0>;
   using Output = float[kLaneRows][kLaneDims];
+  static constexpr bool kRotates = CodecOf<typename T::Value>::kIsInt4, kStreams = T::Config::streams_splits;
+  static constexpr float kHeadroom = kRotates ? 256.f : 1.f;  // so that no sum of a rotation overflows
+  static_assert(!kRotates || (kDimWarps == 1 && !kStoresDirectly<Mainloop>), "a rotation needs the whole row");
+  static_assert(!kStreams || kUnrolledSteps<Mainloop> == 1, "a split may end at any stage of the ring");
+
+  static constexpr int kRunScores = lesser(kLaneRows * kLaneKeys, 4), kScoreRuns = kLaneRows * kLaneKeys / kRunScores;
+  using ScoreRun = AlignedWords<kRunScores>;
+  using Ring = typename Mainloop::WarpStorage;
+  // Padded, to spread rows over the banks.
+  using Staged = Quad[kStoresDirectly<Mainloop> ? 1 : T::kUsedRows][T::kWarpQuads + 1];
+  union alignas(128) RingOrOutput {
+    Ring mainloop;
+    Staged output;
+  };
+  struct alignas(128) RingAndOutput {
+    Ring mainloop;
+    Staged output;
+  };
 
  public:
   struct SharedStorage {
-    union alignas(128) {
-      typename Mainloop::WarpStorage mainloop;
-      // Padded, to spread rows over the banks.
-      Quad output[kStoresDirectly<Mainloop> ? 1 : T::kUsedRows][T::kWarpQuads + 1];
-    } warps[T::kWarps];
+    std::conditional_t<kStreams, RingAndOutput, RingOrOutput> warps[T::kWarps];
     typename Mainloop::BlockStorage mainloop;
     // Two sets, so that a warp may write the next tile's while others still read the last.
-    alignas(16) float scores[kDimWarps > 1 ? 2 : 1][kDimWarps > 1 ? T::kWarps : 1][kDimWarps > 1 ? kLaneRows : 1]
-                            [kWarpSize][kLaneKeys];
+    ScoreRun scores[kDimWarps > 1 ? 2 : 1][kDimWarps > 1 ? T::kWarps : 1][kDimWarps > 1 ? kScoreRuns : 1][kWarpSize];
     struct {
       float row_max, row_sum;
     } softmax[T::kWarps][T::kRows];
@@ -63,8 +80,9 @@ class WarpBlock {
   JITKV_DEVICE WarpBlock(const P& p, const Coord& me)
       : key_scale_(me.head_scale(p.key)), value_scale_(me.head_scale(p.value)) {}
 
-  JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, const KvSplit& split, auto publish,
-                           SharedStorage& shared, Partial& partial) {
+  // If it streams splits, `split` is several of `split_tiles` tiles each, and its loads run on from one to the next.
+  JITKV_DEVICE void attend(const P& p, const Coord& me, FaultSink errors, KvSplit split, int split_tiles, auto publish,
+                           SharedStorage& shared, Partial* partial) {
     typename T::KvSource source(p, me.lane, errors, split, me.kv_part);
     Mainloop loop(p, me, split.queries, shared.warps[me.warp].mainloop, shared.mainloop);
     constexpr int kUnrolled = kUnrolledSteps<Mainloop>;
@@ -72,55 +90,59 @@ class WarpBlock {
     for (int step = 0; step < Mainloop::kLookahead; ++step) loop.fetch(source, step);
     loop.prepare_query();
     publish();
-    Output output = {};
-    Softmax softmax;
-    // Whole rounds: an exit from within one would make every round wait for its loads.
+    int first = 0;
+    do {
+      const int end = kStreams ? lesser(first + split_tiles / kKvWarps, source.num_tiles()) : source.num_tiles();
+      Output output = {};
+      Softmax softmax;
+      // Whole rounds: an exit from within one would make every round wait for its loads.
 #pragma unroll 1
-    for (int first = 0; first < source.num_tiles(); first += kUnrolled) {
-      JITKV_UNROLL
-      for (int i = 0; i < kUnrolled; ++i) {
-        const int step = first + i;
-        loop.fetch(source, step + Mainloop::kLookahead);
-        if (kUnrolled > 1 && step >= source.num_tiles()) continue;
-        const uint32_t present = loop.wait();
-        // S = Q @ K^T
-        Scores scores;
-        loop.multiply_keys(scores);
-        if constexpr (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, scores);
-        to_logits(p, key_scale_, reinterpret_cast<float (&)[kLaneRows * kLaneKeys]>(scores));
-        mask_scores(p, split, loop, source.first_key(step), present, scores);
-        // O += softmax(S) @ V
-        add_values(loop, scores, softmax, output);
+      for (; first < end; first += kUnrolled) {
+        JITKV_UNROLL
+        for (int i = 0; i < kUnrolled; ++i) {
+          const int step = first + i;
+          loop.fetch(source, step + Mainloop::kLookahead);
+          if (kUnrolled > 1 && step >= end) continue;
+          const uint32_t present = loop.wait();
+          // S = Q @ K^T
+          Scores scores;
+          auto& all_scores = reinterpret_cast<float (&)[kLaneRows * kLaneKeys]>(scores);
+          loop.multiply_keys(scores);
+          if constexpr (kDimWarps > 1) sum_over_team(me, shared, tiles_done_++ % 2, all_scores);
+          to_logits(p, key_scale_, all_scores);
+          mask_scores(p, split, loop, source.first_key(step), present, scores);
+          // O += softmax(S) @ V
+          add_values(loop, scores, softmax, output);
+        }
       }
-    }
-    if constexpr (CodecOf<typename T::Value>::kIsInt4) loop.rotate_output(output);
-    epilogue(reloaded(p), me, split, loop, softmax, output, shared, partial);
+      epilogue(reloaded(p), me, split, loop, softmax, output, shared, *partial++);
+    } while (kStreams && (split.from += split_tiles) < split.to);
   }
 
  private:
   // Each warp of a team has a part of every score. All add them in one order, to get the same bits.
-  static JITKV_DEVICE void sum_over_team(const Coord& me, SharedStorage& shared, uint32_t set, Scores& scores) {
-    using Run = AlignedWords<kLaneKeys>;
-    const auto run = [&](uint32_t part, int j) -> Run& {
-      return *reinterpret_cast<Run*>(shared.scores[set][me.team * kDimWarps + part][j][me.lane]);
+  static JITKV_DEVICE void sum_over_team(const Coord& me, SharedStorage& shared, uint32_t set,
+                                         float (&scores)[kScoreRuns * kRunScores]) {
+    const auto run = [&](uint32_t part, int j) -> ScoreRun& {
+      return shared.scores[set][me.team * kDimWarps + part][j][me.lane];
     };
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) {
-      Run own;
+    for (int j = 0; j < kScoreRuns; ++j) {
+      ScoreRun own;
       JITKV_UNROLL
-      for (int i = 0; i < kLaneKeys; ++i) own.words[i] = float_bits(scores[j][i]);
+      for (int i = 0; i < kRunScores; ++i) own.words[i] = float_bits(scores[j * kRunScores + i]);
       run(me.dim_part, j) = own;
     }
     sync_team<T::kBlockTiles * kKvWarps, kDimWarps * kWarpSize>(me.team);
     JITKV_UNROLL
-    for (int j = 0; j < kLaneRows; ++j) {
+    for (int j = 0; j < kScoreRuns; ++j) {
       JITKV_UNROLL
       for (int part = 0; part < kDimWarps; ++part) {
-        const Run other = run(part, j);
+        const ScoreRun other = run(part, j);
         JITKV_UNROLL
-        for (int i = 0; i < kLaneKeys; ++i) {
-          const float addend = bits_float(other.words[i]);
-          scores[j][i] = part ? scores[j][i] + addend : addend;
+        for (int i = 0; i < kRunScores; ++i) {
+          float& score = scores[j * kRunScores + i];
+          score = part ? score + bits_float(other.words[i]) : bits_float(other.words[i]);
         }
       }
     }
@@ -186,7 +208,7 @@ class WarpBlock {
     const bool speaks_for_row = loop.key(0) == 0 && me.lane < Layout::kKeyLanes * Layout::kKeyLaneStride;
     const auto line = [&](int row) { return row * T::kBlockTiles + me.team % T::kBlockTiles; };
     const auto store = [&](uint32_t row, uint32_t column, const Quad& sum) {
-      if (split.is_whole) store_output(p, queries.first_row + T::query_of(row), me.heads.head(row), 4 * column, sum);
+      if (split.is_whole) store_output(p, first_result<P>(queries) + T::query_of(row), me.heads.head(row), 4 * column, sum);
       else partial.quads[line(row) * T::kRowQuads + column] = sum;
     };
     JITKV_UNROLL
@@ -214,7 +236,7 @@ class WarpBlock {
         const auto other = shared.softmax[me.peer(part)][row];
         sum += other.row_sum * fast_exp2(other.row_max - max);
       }
-      const float factor = sum == 0 ? 0 : rescale * fast_reciprocal(sum) * value_scale_;
+      const float factor = sum == 0 ? 0 : rescale * fast_reciprocal(sum) * value_scale_ * (kValueUnit<Mainloop> / kHeadroom);
       if constexpr (kStoresDirectly<Mainloop>) {
         JITKV_UNROLL
         for (int k = 0; k < kLaneDims; k += 4)
@@ -230,7 +252,7 @@ class WarpBlock {
       }
       if (speaks_for_row && me.kv_part == 0 && me.dim_part == 0) {
         const Denominator denominator = Softmax::denominator(max, sum);
-        if (split.is_whole) store_lse(p, queries.first_row + query, head, denominator);
+        if (split.is_whole) store_lse(p, first_result<P>(queries) + query, head, denominator);
         else partial.denominators[line(row)] = denominator;
       }
     }
@@ -239,15 +261,34 @@ class WarpBlock {
 
     const uint32_t quads = (T::kTileQueries == 1 ? 1 : queries.count) * T::kTileHeads * kQuads;
 #pragma unroll 4
-    for (uint32_t i = me.kv_part * kWarpSize + me.lane; i < quads; i += kKvWarps * kWarpSize) {
-      const uint32_t row = i / kQuads, quad = i % kQuads, column = me.dim_part * kQuads + quad;
-      if (T::kGroupHeads % T::kTileHeads && !me.heads.has(row, queries)) continue;
-      Quad sum = shared.warps[me.peer(0)].output[row][quad];
-      JITKV_UNROLL
-      for (int part = 1; part < kKvWarps; ++part) sum = sum + shared.warps[me.peer(part)].output[row][quad];
-      store(row, column, sum);
+    for (uint32_t first = me.kv_part * kWarpSize; first < quads; first += kKvWarps * kWarpSize) {
+      const uint32_t i = first + me.lane, row = lesser(i, quads - 1) / kQuads, quad = i % kQuads;
+      const Quad sum = kRotates ? rotated_sum(me, shared, row, quad) : staged_sum(me, shared, row, quad);
+      if (i < quads && (T::kGroupHeads % T::kTileHeads == 0 || me.heads.has(row, queries)))
+        store(row, me.dim_part * kQuads + quad, sum);
     }
     sync_kv_warps();
+  }
+
+  static JITKV_DEVICE Quad staged_sum(const Coord& me, const SharedStorage& shared, uint32_t row, uint32_t quad) {
+    Quad sum = shared.warps[me.peer(0)].output[row][quad];
+    JITKV_UNROLL
+    for (int part = 1; part < kKvWarps; ++part) sum = sum + shared.warps[me.peer(part)].output[row][quad];
+    return sum;
+  }
+
+  // O = H (P @ Y). Neighbouring lanes have neighbouring quads, and each lane does the rounds that reach
+  // beyond its warp by itself.
+  static JITKV_DEVICE Quad rotated_sum(const Coord& me, const SharedStorage& shared, uint32_t row, uint32_t quad) {
+    constexpr int kOrder = hadamard_order(T::kValueDims), kLanes = lesser(ceil_div(kOrder, 4), kWarpSize);
+    Quad sum = staged_sum(me, shared, row, quad & ~(ceil_div(kOrder, 4) - kLanes));
+    for (uint32_t far = kLanes; far < kOrder / 4; far += kLanes) {
+      const Quad other = staged_sum(me, shared, row, quad & ~(kOrder / 4 - kLanes) | far);
+      sum = sum + other * (count_bits(quad & far) % 2 ? -1.f : 1.f);
+    }
+    Floats<4> x = sum.floats();
+    hadamard<lesser(kOrder, 4 * kLanes), 4, kLanes>(x.values);
+    return Quad::of(x) * kHeadroom;
   }
 
   const float key_scale_, value_scale_;

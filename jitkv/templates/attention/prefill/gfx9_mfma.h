@@ -97,7 +97,7 @@ class Gfx9PrefillWarp {
     const QueryTile queries = split.queries;
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
-      const int own = row(j), token = queries.first_row + T::query_of(own), head = me_.heads.head(own);
+      const int own = row(j), result = first_result<P>(queries) + T::query_of(own), head = me_.heads.head(own);
       const bool exists = me_.heads.has(own, queries), speaks_for_row = exists && me_.lane < 16;
       const bool has_sink = p.sinks.address && exists && split.from == 0 && queries.position(T::query_of(own)) >= 0;
       if constexpr (CodecOf<typename T::Value>::kIsInt4) Values::rotate(output_[j]);
@@ -105,15 +105,22 @@ class Gfx9PrefillWarp {
       float factor = softmax_.finish(j, has_sink ? sink_logit(p, head) : -bits_float(kInfinityBits), denominator) *
                      me_.head_scale(p.value);
       if (!split.is_whole) factor = partial.template fit<4, 16>(output_[j], factor, own, speaks_for_row);
-      if (speaks_for_row && split.is_whole) store_lse(p, token, head, denominator);
+      float own_weight = 0;
+      if constexpr (kReadsPrefixes<P>) {
+        if (exists && split.is_whole) own_weight = join_own_keys(p, result, head, denominator, factor);
+      }
+      if (speaks_for_row && split.is_whole) store_lse(p, result, head, denominator);
       else if (speaks_for_row) partial.denominators[own] = denominator;
       JITKV_UNROLL
       for (int k = 0; k < kLaneDims; k += 4) {
         const auto value = [&](int i) { return output_[j][Values::accumulator_of(k + i)] * factor; };
         const int first = Values::accumulator_of(k), dim = Values::dim(first / 4, lane_key(me_.lane, first % 4));
-        const Quad quad = {value(0), value(1), value(2), value(3)};
+        Quad quad = {value(0), value(1), value(2), value(3)};
         if (!exists || (T::kValueDims % 16 && dim >= T::kValueDims)) continue;
-        if (split.is_whole) store_output(p, token, head, dim, quad);
+        if constexpr (kReadsPrefixes<P>) {
+          if (split.is_whole) quad = quad + Quad::of(own_values<4>(p, result, head, dim)) * own_weight;
+        }
+        if (split.is_whole) store_output(p, result, head, dim, quad);
         else partial.store(own * T::kRowQuads + dim / 4, quad);
       }
     }

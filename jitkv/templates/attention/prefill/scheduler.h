@@ -288,7 +288,7 @@ class WorkFetcher {
     // Only starts that are out of order, and were reported, can make the counts wrap around.
     if (head_tile >= T::kHeadTiles || (is_split && uint64_t(slot - part) + splits > workspace.slots)) return {{-1}};
     if (is_split && threadIdx.x % kWarpSize == 0) {
-      pending.add({slot - part, splits, part, part + 1, queries.first_row, queries.count, head_tile,
+      pending.add({slot - part, splits, part, part + 1, first_result<P>(queries), queries.count, head_tile,
                    WorkQueue::kCounters + slot - part});
     }
     return {{request, all, queries, from * T::kStepTiles, to * T::kStepTiles, !is_split}, int(head_tile), int(slot)};

@@ -48,6 +48,7 @@ class Sm90Consumer {
       epilogue(item, softmax, output, workspace);
     }
     if (group() == 0) take_turn();  // so that no arrival is left over
+    if (kReadsPrefixes<P>) wait_for_previous_kernel();
     finish_prefill<T, kThreads>(p_, workspace, shared_.queue, warp_, [] { named_barrier_sync<kThreads>(kCombine); });
   }
 
@@ -232,20 +233,21 @@ class Sm90Consumer {
     const float value_scale = T::Value::has_token_scales ? 1.f : load_scale(p_.value.scale, {}, heads.kv_head());
     JITKV_UNROLL
     for (int j = 0; j < 2; ++j) {
-      const int own = row(j), token = queries.first_row + T::query_of(own), head = heads.head(own);
+      const int own = row(j), result = first_result<P>(queries) + T::query_of(own), head = heads.head(own);
       const bool exists = heads.has(own, queries), speaks_for_row = exists && lane() % 4 == 0;
       const bool has_sink =
           p_.sinks.address && exists && item.split.from == 0 && queries.position(T::query_of(own)) >= 0;
       if constexpr (CodecOf<typename T::Value>::kIsInt4) hadamard<hadamard_order(T::kValueDims), 2, 4>(output[j]);
       Denominator denominator;
-      const float factor =
+      float factor =
           softmax.finish(j, has_sink ? sink_logit(p_, head) : -bits_float(kInfinityBits), denominator) * value_scale;
       if (item.split.is_whole) {
         using Out = decltype(P::out);
-        char* const start = row_address(p_.out, token, head);
-        if (speaks_for_row) store_lse(p_, token, head, denominator);
-        store_row<Out::format, Out::access>(output[j], factor, exists,
-                                            [&](int dim) { return start + dim * p_.out.dim_stride; });
+        if constexpr (kReadsPrefixes<P>) {
+          if (exists) add_own_keys(result, head, denominator, factor, output[j]);
+        }
+        if (speaks_for_row) store_lse(p_, result, head, denominator);
+        store_row<Out::format, Out::access>(output[j], factor, exists, result_addresses(p_, result, head));
       } else {
         auto& partial = workspace.partials[item.slot];
         char* const start = reinterpret_cast<char*>(partial.quads) + own * T::kRowQuads * sizeof(partial.quads[0]);
@@ -254,6 +256,18 @@ class Sm90Consumer {
                                        exists, [&](int dim) { return start + 2 * dim; });
       }
     }
+  }
+
+  JITKV_DEVICE void add_own_keys(int result, int head, Denominator& denominator, float& factor,
+                                 float (&values)[kLaneDims]) const {
+    wait_for_previous_kernel();
+    const float weight = join_own_keys(p_, result, head, denominator, factor);
+    JITKV_UNROLL
+    for (int k = 0; 4 * k < T::kValueDims; k += 2) {
+      const Floats<2> own = own_values<2>(p_, result, head, wgmma_column(lane(), k));
+      values[k] = values[k] * factor + own[0] * weight, values[k + 1] = values[k + 1] * factor + own[1] * weight;
+    }
+    factor = 1;
   }
 
   // Four lanes trade their pairs of dims, so that each stores 16 bytes at once.

@@ -111,6 +111,7 @@ void list_groups(P p, const Choice* choices) {
   if (lane) return;
   const int keys = choice.group == kAlone ? 0 : uint32_t(choice.group) * p.page_size;
   list(p.shared_keys)[own] = list(p.group_lengths)[rank] = keys;
+  list(p.group_rows)[own] = position;
   list(p.table_rows)[rank] = keys ? choice.group >> 32 : 0;
   list(p.group_starts)[rank] = is_later ? group_end : position;
   if (rank == p.requests - 1) list(p.group_starts)[p.requests] = listed;
