@@ -12,6 +12,8 @@ from tests.attention.test_models import HEAD, PAGE, TENSOR, TOKEN
 X_PACKED, SHUFFLED, SCALES_BETWEEN = "BHDNd,BHDN", "BHDNd,BHNDn", "BNHD,BNHD"
 MODELS = {
     "x-packed": Model(8, 2, 128, layout=X_PACKED),
+    "x-packed, 192 wide, pages of 32": Model(2, 2, 192, page_size=32, layout=X_PACKED),
+    "shuffled, pages of 48": Model(page_size=48, dtype=FP16, layout=SHUFFLED),
     "x-packed, 256 wide, pages of 4": Model(2, 1, 256, page_size=4, dtype=FP16, layout=X_PACKED),
     "x-packed, e4m3, pages of 64": Model(
         8, 2, 128, page_size=64, cache=E4M3, scales=(TENSOR, HEAD), layout=X_PACKED

@@ -35,11 +35,12 @@ class Config:
     combine_loads: int = 5  # splits that one thread of the combine loads at once
     combine_quads: int = 1  # and how many runs of four dims
     streams_splits: bool = False  # whether loads run on from one fixed split into the next
+    for_large_batches: "Config | None" = None  # a second kernel in the same binary
 
     def _fixed_splits(self, problem: Problem) -> dict[str, int]:
-        """For invariant results: 32,768 keys, of one request or several, make 128 blocks' work."""
+        """For invariant results: 32,768 keys, of one request or several, make 64 blocks' work."""
         head_tiles = problem.key.cache.heads * math.ceil(problem.group_heads / self.tile_heads)
-        splits = max(128 * self.block_tiles // head_tiles, 1)
+        splits = max(64 * self.block_tiles // head_tiles, 1)
         partial_bytes = head_tiles * self.tile_heads * problem.value.head_dim * 4
         splits = max(min(splits, _FIXED_SPLITS_BYTES // partial_bytes), 1)
         if problem.is_invariant and problem.expects_prefills:
@@ -49,7 +50,9 @@ class Config:
         return {"most_fixed_splits": splits, "least_fixed_split": least, "fixed_split_unit": unit}
 
     def params(self, call: Call, problem: Problem) -> Params:
-        fields = dataclasses.asdict(self) | self._fixed_splits(problem)
+        fields = vars(self) | self._fixed_splits(problem)
+        if large := fields.pop("for_large_batches"):
+            fields["for_large_batches"] = large.params(call, problem)
         late = "occupancy", "tile_cost", "least_range"
         return fields | {name: call.at_run_time(fields[name]) for name in late}
 
@@ -93,14 +96,24 @@ def wide(problem: Problem, target: Target) -> Config:
     )  # fmt: skip
 
 
-def _converts_long(problem: Problem, rows: int) -> bool:
+def _wants_more_warps(problem: Problem, rows: int) -> bool:
     """Whether instructions bound the main loop, and registers allow more warps to hide them."""
     if problem.is_sparse:
         return rows == 16 and bool(problem.key.cache.scale_block)
+    if problem.is_latent:  # fixed splits may leave half of the chip idle
+        return problem.is_invariant
     return rows == 8 and all(p.cache.packing > 1 and p.head_dim <= 128 for p in problem.parts)
 
 
 def mma(problem: Problem, target: Target) -> Config:
+    """With more head tiles a block starts fewer requests, but a small batch needs more splits."""
+    usual, large = (_mma(problem, target, most_block_tiles) for most_block_tiles in (2, 4))
+    if problem.is_invariant or large.block_tiles == usual.block_tiles or large.rows > 16:
+        return usual
+    return dataclasses.replace(usual, for_large_batches=large)
+
+
+def _mma(problem: Problem, target: Target, most_block_tiles: int) -> Config:
     team = dim_warps(problem) or 1
     shared_kib = _SHARED_KIB.get(target.arch, _OTHER_SHARED_KIB)
     is_wide = problem.key_dim > team * 144
@@ -114,8 +127,8 @@ def mma(problem: Problem, target: Target) -> Config:
     score_bytes = 2 * rows * _TILE_KEYS * 4 if team > 1 else 0
     budget = (shared_kib - _OTHER_USES_KIB) * 1024
     # The constants from here on were timed on an H100.
-    for warps in (12, 8, 4) if _converts_long(problem, rows) else (8, 4):
-        block_tiles = math.gcd(head_tiles, warps // team, 2)
+    for warps in (12, 8, 4) if _wants_more_warps(problem, rows) else (8, 4):
+        block_tiles = math.gcd(head_tiles, warps // team, most_block_tiles)
         query_bytes = block_tiles * rows * problem.key.head_dim * 2 if rows == 32 else 0
         ring_bytes = (budget - query_bytes) // warps - score_bytes
         if ring_bytes >= max(2 * stage_bytes, output_bytes):

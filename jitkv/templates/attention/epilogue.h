@@ -1,6 +1,7 @@
 // Where results go: to the output, or to the workspace if they are one of several KV splits.
 #pragma once
 #include "arch/math.h"
+#include "attention/kv_source.h"
 #include "attention/traits.h"
 #include "common/gpu.h"
 

@@ -34,6 +34,19 @@ struct KvSplit {
   bool is_whole;  // or else the combine kernel joins it with the queries' other splits
 };
 
+// Marks a row of the results over own keys, which lie in the groups' order.
+constexpr int kOwnPart = INT32_MIN;
+
+// The row of the first query's result.
+template <class P>
+JITKV_DEVICE int first_result(const P& p, const KvSplit& split) {
+  if constexpr (kLeavesPrefixes<P>) {
+    const int query = split.queries.first_row - split.all_queries.first_row;
+    if (split.queries.shared_keys) return kOwnPart + at<int>(p.prefixes.group_rows + 4 * split.request) + query;
+  }
+  return split.queries.first_row;
+}
+
 // The keys that one entry of the table stands for. In sparse attention the table is lists of slots.
 template <class P>
 constexpr uint32_t kEntryKeys = P::is_sparse ? 1 : P::page_size;

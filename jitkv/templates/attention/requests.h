@@ -4,19 +4,16 @@
 
 namespace jitkv {
 
-constexpr int kOwnPart = INT32_MIN;
-
 // Consecutive queries of one request, perhaps all. The last of them is at position `length - 1`.
 struct QueryTile {
   int first_row, count, length;
   int shared_keys;  // the first ones, which are left to the launch for the shared prefixes
-  int result_row;   // first_row or, if any keys are left, kOwnPart and the row in the groups' order
 
   // Negative for a query that comes before the first key, and so sees none.
   JITKV_DEVICE int position(int query) const { return length - count + query; }
   JITKV_DEVICE QueryTile part(int first, int most) const {
     const int taken = lesser(count - first, most);
-    return {first_row + first, taken, position(first) + taken, shared_keys, result_row + first};
+    return {first_row + first, taken, position(first) + taken, shared_keys};
   }
 };
 
@@ -27,11 +24,6 @@ template <class P>
 constexpr bool kReadsPrefixes = requires { requires bool(decltype(P::prefixes)::is_shared); };
 template <class P>
 constexpr bool kLeavesPrefixes = kHasPrefixes<P> && !kReadsPrefixes<P>;
-
-template <class P>
-JITKV_DEVICE int first_result(const QueryTile& queries) {
-  return kLeavesPrefixes<P> ? queries.result_row : queries.first_row;
-}
 
 // The rows of the table and of the query. Stale prefixes may name any, so they are clamped.
 template <class P>
@@ -68,7 +60,8 @@ JITKV_DEVICE QueryTile read_request(const P& p, int request, OnFault on_fault = 
   if (P::is_sparse) length = lesser(length, p.longest);
   int shared_keys = 0, group_row = 0;
   if constexpr (kLeavesPrefixes<P>)
-    shared_keys = at<int>(p.prefixes.shared_keys + 4 * request), group_row = at<int>(p.prefixes.group_rows + 4 * request);
+    shared_keys = at<int>(p.prefixes.shared_keys + 4 * request),
+    group_row = at<int>(p.prefixes.group_rows + 4 * request);
   if (p.is_ragged) {
     first = load_index(p.starts, request), end = load_index(p.starts, request + 1);
     if (first < 0 || end < first || end > listed_rows(p)) {
@@ -86,7 +79,7 @@ JITKV_DEVICE QueryTile read_request(const P& p, int request, OnFault on_fault = 
     const bool is_listed = group_row >= 0 && group_row <= p.prefixes.rows - count;
     shared_keys = is_listed ? greater<int>(lesser<int64_t>(shared_keys, length - count), 0) : 0;
   }
-  return {int(first), count, int(length), shared_keys, shared_keys ? kOwnPart + group_row : int(first)};
+  return {int(first), count, int(length), shared_keys};
 }
 
 // The page of a table entry, or -1 after on_fault(fault, value).

@@ -186,6 +186,9 @@ struct alignas(16) RowTile {
   }
 };
 
+// Keeps each half of a word whose bit is set, of the lowest two.
+JITKV_DEVICE uint32_t pair_mask(uint32_t bits) { return (bits & 1 ? 0xffffu : 0) | (bits & 2 ? 0xffff0000u : 0); }
+
 // kDims dims of a V whose keys lie in vectors: a column for each dim.
 template <class Operand, int kDims>
 struct alignas(16) ColumnTile {
@@ -223,10 +226,7 @@ struct alignas(16) ColumnTile {
 
   // As RowTile has it. A vector also brings keys that `mask` lacks, which become zeros: 0 x NaN is NaN.
   JITKV_DEVICE void for_each_column_step(uint32_t mask, uint32_t lane, auto visit) {
-    const auto keep = [&](uint32_t key) {
-      return (mask >> key & 1 ? 0xffffu : 0) | (mask >> key & 2 ? 0xffff0000u : 0);
-    };
-    const uint32_t early = keep(lane % 4 * 2), late = keep(lane % 4 * 2 + 8);
+    const uint32_t early = pair_mask(mask >> lane % 4 * 2), late = pair_mask(mask >> (lane % 4 * 2 + 8));
     uint4 steps[kDims / 16];
     JITKV_UNROLL
     for (int step = 0; step < kDims / 16; ++step) {

@@ -83,10 +83,10 @@ using ReaderOf = std::conditional_t<Operand::present && kIsFourBit<decltype(Oper
 
 template <class Params>
 JITKV_KERNEL(kBlockThreads)
-void gather_kernel(Params p, FaultSink errors, int64_t first_row) {
+void gather_kernel(JITKV_GRID_CONSTANT Params p, FaultSink errors, int64_t first_row) {
   const RowThread me = row_thread(p, first_row);
   const bool reports = me.head + me.lane == 0;
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(p.starts.address + me.token, p);
   if (p.releases_early) release_next_kernel();
   if (me.token >= p.rows) return;
 

@@ -7,6 +7,7 @@
 namespace jitkv {
 
 constexpr int kBlockThreads = 256;
+constexpr int kEarlyBlocks = 256;  // that may start while the previous kernel still runs
 
 // Over the kLanes threads that share a row, kTokenLanes apart. They may lie in several warps.
 template <class Operand, int kTokenLanes>

@@ -18,7 +18,8 @@ struct Couple {
 template <class Params, int kVector>
 JITKV_DEVICE Couple couple_at(uint32_t index, uint32_t pairs, uint32_t width) {
   const uint32_t dim = index * kVector;
-  if (dim < pairs) return Params::neox || kVector > 1 ? Couple{{dim, pairs + dim}, true} : Couple{{2 * dim, 2 * dim + 1}, true};
+  if (dim < pairs)
+    return Params::neox || kVector > 1 ? Couple{{dim, pairs + dim}, true} : Couple{{2 * dim, 2 * dim + 1}, true};
   const uint32_t half_rest = ceil_div(width - 2 * pairs, 2 * kVector) * kVector;
   if (dim >= pairs + half_rest) return {{width, width}, false};
   return {{pairs + dim, pairs + half_rest + dim}, false};
@@ -36,7 +37,8 @@ JITKV_DEVICE void rotate(Floats<kVector> (&x)[2], const Floats<kVector>& cosine,
   }
 }
 
-// The cosines or the sines. Where neighbours pair, a couple's vectors lie apart too, so that a warp moves whole sectors.
+// The cosines or the sines. Where neighbours pair, a couple's vectors lie apart too, so that a warp moves whole
+// sectors.
 template <int kVector, class Params>
 JITKV_DEVICE Floats<kVector> angles_of(const Params& p, int64_t position, uint32_t kind, Couple couple) {
   constexpr int kRun = Params::neox || kVector == 1 ? kVector : kVector / 2;
@@ -134,8 +136,13 @@ void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
   const int64_t own_token = first_token + index / kLanes / rows;
   const int64_t token = lesser(own_token, p.tokens - 1);  // whole warps must reach the shuffles
 
-  // 1. Load.
-  wait_for_previous_kernel();
+  // 1. Load. The first blocks spend the wait on cold inputs.
+  char* const inputs[] = {p.positions.address + token * p.positions.stride,
+                          role == Role::kQuery ? row_address(p.query, token, head)
+                          : role == Role::kKey ? row_address(p.key.rows, token, head)
+                                               : p.slots.address + token * p.slots.stride};
+  if (lane == 0 && blockIdx.x < kEarlyBlocks) prefetch(inputs[0]), prefetch(inputs[1]);
+  wait_for_previous_kernel(uintptr_t(inputs[0]) | uintptr_t(inputs[1]));
   if (p.releases_early) release_next_kernel();
   if constexpr (Params::uses_writers) {
     if (own_token != token) return;
@@ -156,6 +163,8 @@ void rotary_write_kernel(Params p, FaultSink errors, int64_t first_token) {
                                                : load_row<kVector>(p.value.rows, token, head, dim);
     }
   }
+
+  if (p.releases_early) release_next_kernel();  // again, so that no load sinks behind the position's test
 
   // 2. The head's mean square.
   float inverse_rms = 1.f;

@@ -4,7 +4,6 @@
 
 namespace jitkv {
 
-constexpr int kEarlyBlocks = 256;
 // Where a warp spans many rows, each row's prefetch is a request of its own: one a line is enough.
 constexpr int kLineLanes = 8;
 // Shorter writes are decoding, or bound by latency: they would only pay for the later loads.

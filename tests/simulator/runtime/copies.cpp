@@ -62,7 +62,7 @@ const char* broken_rule(const TensorMap* map, int element_bytes, uint32_t rank, 
   const uint32_t row_bytes = box[0] * element_bytes;
   if (row_bytes % 16) return "a box's rows must be a multiple of 16 bytes";
   if (swizzle_bytes && row_bytes > swizzle_bytes) return "a box's rows must fit the swizzle";
-  if (swizzle_bytes && row_bytes != 128) return "only swizzled rows of 128 bytes are simulated";
+  if (swizzle_bytes && row_bytes != swizzle_bytes) return "only rows that fill the swizzle are simulated";
   return nullptr;
 }
 
@@ -138,13 +138,14 @@ void tma_load(uint32_t target, const TensorMap* map, int rank, const int32_t* co
   char* const bytes = shared_at(target, box.size(), 128, "TMA load");
   poison(bytes, box.size());
   barrier.bytes_in_flight += box.size();
-  barrier.landings.push_back([=, &barrier, box = std::move(box), swizzles = bool(map->swizzle_bytes)] {
-    for (uint32_t i = 0; i < box.size(); i += 16)
-      memcpy(bytes + (swizzles ? swizzled(target + i) - target : i), &box[i], 16);
-    note_copy_landed(bytes, box.size());
-    barrier.bytes_in_flight -= box.size();
-    barrier.expect(-int(box.size()));
-  });
+  barrier.landings.push_back(
+      [=, &barrier, box = std::move(box), row_bytes = std::max<uint32_t>(map->swizzle_bytes, 16)] {
+        for (uint32_t i = 0; i < box.size(); i += 16)
+          memcpy(bytes + (swizzled(target + i, row_bytes) - target), &box[i], 16);
+        note_copy_landed(bytes, box.size());
+        barrier.bytes_in_flight -= box.size();
+        barrier.expect(-int(box.size()));
+      });
 }
 
 }  // namespace simulator

@@ -23,8 +23,8 @@ std::string source_lines(const void* frame, const void* stack_end);
 
 // shared.cpp. `instruction` is for the error if the bytes are not the block's, or are misaligned.
 char* shared_at(uint32_t address, size_t bytes, size_t alignment, const char* instruction);
-// The 128-byte swizzle, which acts on the bits of a shared address.
-inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
+// A swizzle acts on the bits of a shared address. Rows of 16 bytes have none.
+inline uint32_t swizzled(uint32_t address, uint32_t row_bytes) { return address ^ (address >> 3 & (row_bytes - 16)); }
 // wgmma may read an ordinary store only after a fence.proxy.async, and a copy once it has landed.
 void note_store(const void* at, size_t bytes);
 void note_copy_issued(const void* at, size_t bytes);

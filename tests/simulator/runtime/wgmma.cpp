@@ -34,16 +34,19 @@ struct Accumulators {
 // of k or, if it is transposed, 8 rows.
 template <class Visit>
 void for_each_vector(uint64_t descriptor, bool is_transposed, int first_row, int rows, Visit visit) {
-  constexpr uint64_t kFields = 0x3fff'3fff'3fff, kSwizzle128 = 1ull << 62;
-  if ((descriptor & ~kFields) != kSwizzle128)
-    fail(kLaunchFailure, "wgmma's descriptor %#lx has stray bits, or is not of the 128-byte swizzle", descriptor);
+  constexpr uint64_t kFields = 0xc000'3fff'3fff'3fff;
+  const uint32_t row_bytes = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;
+  if (descriptor & ~kFields || (is_transposed && row_bytes != 128))
+    fail(kLaunchFailure, "wgmma's descriptor %#lx has stray bits, or is transposed with another swizzle than 128",
+         descriptor);
   const auto field = [&](int bit) { return uint32_t(descriptor >> bit & 0x3fff) * 16; };
   const uint32_t start = field(0), leading = field(16), stride = field(32);
   for (int row = first_row; row < first_row + rows; row += is_transposed ? 8 : 1)
     for (int k = 0; k < kDepth; k += is_transposed ? 1 : 8) {
-      const uint32_t offset = is_transposed ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
-                                            : row / 8 * stride + row % 8 * 128 + k * 2;
-      visit(swizzled(start + offset), row, k);
+      const uint32_t offset = is_transposed
+                                  ? row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128
+                                  : row / 8 * stride + row % 8 * row_bytes + k / 8 * (row_bytes == 16 ? leading : 16);
+      visit(swizzled(start + offset, row_bytes), row, k);
     }
 }
 

@@ -36,14 +36,15 @@ JITKV_DEVICE void cp_async_16_evict_first(char* target, uint32_t offset, char* s
 #endif
 }
 
-// What L2 should do: fetch the whole line, or also drop it first as it is read only once.
-enum class L2 { kWholeLine, kReadOnce };
+// What L2 should do: fetch no more than is asked, fetch the whole line, or also drop it first as it is read only once.
+enum class L2 { kSectors, kWholeLine, kReadOnce };
 
 // Of 16 or 4 bytes, to `offset` bytes past `target`.
 template <int kBytes, L2 kHint = L2::kWholeLine>
 JITKV_DEVICE void cp_async(char* target, uint32_t offset, char* source, bool exists) {
   static_assert(kBytes == 16 || kBytes == 4, "no cache is copied 8 bytes at a time");
   if constexpr (kBytes == 4) JITKV_CP_ASYNC("ca.shared.global", 4, target + offset);
+  else if constexpr (kHint == L2::kSectors) JITKV_CP_ASYNC("cg.shared.global", 16, target + offset);
   else if constexpr (kHint == L2::kReadOnce) cp_async_16_evict_first(target, offset, source, exists);
   else cp_async_16(target + offset, source, exists);
 }

@@ -14,10 +14,11 @@ struct TensorAxis {
   uint32_t box;
 };
 
-// For a tensor of 16-bit elements. Its boxes arrive in wgmma's 128-byte swizzle, and whatever lies
+// For a tensor of 16-bit elements. Its boxes arrive in one of wgmma's swizzles, and whatever lies
 // outside the tensor arrives as zeros. The driver's function comes through the runtime, so that
 // nothing links to the driver.
-inline Status make_tensor_map(Context& context, TensorMap& map, char* address, const TensorAxis (&axes)[5]) {
+inline Status make_tensor_map(Context& context, TensorMap& map, char* address, const TensorAxis (&axes)[5],
+                              int swizzle = 128) {
   static const auto encode = [] {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -30,9 +31,12 @@ inline Status make_tensor_map(Context& context, TensorMap& map, char* address, c
   cuuint64_t sizes[5], strides[5];
   cuuint32_t box[5], steps[5];
   for (int i = 0; i < 5; ++i) sizes[i] = axes[i].size, strides[i] = axes[i].stride, box[i] = axes[i].box, steps[i] = 1;
+  const CUtensorMapSwizzle mode = swizzle == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                  : swizzle == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUresult result = !encode ? CUDA_ERROR_NOT_FOUND
                                   : encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, address, sizes, strides + 1, box,
-                                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, mode,
                                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return Status::kOk;
   return context.fail(Status::kRuntimeError, "cuTensorMapEncodeTiled failed with CUDA error %d", int(result));

@@ -2,7 +2,7 @@
 //
 // Accumulators are d[2][N / 4]: d[j][i] is row 16 (warp % 4) + 8 j + lane / 4, in column
 // wgmma_column(lane, i). Operands in shared memory are atoms of 8 rows x 128 bytes, in which vector
-// v of row r lies at v ^ r.
+// v of row r lies at v ^ r. With a swizzle of 32, rows have 32 bytes and it lies at v ^ r / 4; with none, they have 16.
 #pragma once
 #include "arch/cuda/cp_async.h"
 
@@ -13,14 +13,14 @@ constexpr int kWarpgroupThreads = 128;
 JITKV_DEVICE int wgmma_column(uint32_t lane, int i) { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
 
 // Names the operand that starts `offset` bytes into `tile`. The next 8 rows lie kStrideBytes on.
-// In a transposed operand, the next 64 columns lie kLeadingBytes on.
-template <uint32_t kLeadingBytes, uint32_t kStrideBytes>
+// kLeadingBytes on lie the next 64 columns of a transposed operand or, with no swizzle, the next 8 of any.
+template <uint32_t kLeadingBytes, uint32_t kStrideBytes, int kSwizzle = 128>
 JITKV_DEVICE uint64_t make_smem_desc(const void* tile, uint32_t offset) {
-  static_assert(kStrideBytes % 1024 == 0, "atoms are aligned to their size");
-  constexpr uint32_t kSwizzle128 = 1 << 30;
+  static_assert(kStrideBytes % (8 * (kSwizzle ? kSwizzle : 16)) == 0, "atoms are aligned to their size");
+  constexpr uint32_t kMode = (kSwizzle == 128 ? 1u : kSwizzle == 32 ? 3u : 0u) << 30;
   // Grouped so that each product's operand costs one addition.
   const uint32_t low = shared_address(tile) % (1 << 18) / 16 + (offset / 16 + (kLeadingBytes / 16 << 16));
-  return uint64_t(kSwizzle128 | kStrideBytes / 16) << 32 | low;
+  return uint64_t(kMode | kStrideBytes / 16) << 32 | low;
 }
 
 // Between a thread's writes to shared memory and the barrier after which products read them.
@@ -113,6 +113,16 @@ JITKV_DEVICE void wgmma_transposed_b(float (&d)[2][kCount], uint4 a, uint64_t b,
   JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 1)
   JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 1)
   JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132, 133, 1)
+  static_assert(kCount == 0, "add a line for this N");
+}
+
+// The same with b[N, 16]^T.
+template <Format F, int kCount>
+JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates = true) {
+  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 0)
+  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 0)
+  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 0)
+  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132, 133, 0)
   static_assert(kCount == 0, "add a line for this N");
 }
 // clang-format on

@@ -31,8 +31,7 @@ struct SplitSchedule {
                                                  : ceil_div(requests, ceil_div(requests, most_ranges));
     ranges = lesser(even * 16 >= most_ranges * 15 ? even : most_ranges, ceil_div(most_work(), least_size));
     reciprocal = UINT32_MAX / ranges;
-    if (!p.is_invariant && ranges % requests == 0 && p.tokens <= requests * p.config.tile_queries)
-      alignment = ranges / requests;
+    if (ranges % requests == 0 && p.tokens <= requests * p.config.tile_queries) alignment = ranges / requests;
     alignment_reciprocal = (uint64_t(1) << 32) / alignment;
     runs = p.is_invariant ? lesser<int64_t>(2 * ranges, p.tokens) : 2 * ranges;
     if (p.is_invariant)
@@ -132,8 +131,8 @@ class SplitKvScheduler {
     return {begin, lesser(begin + range_size, total), range_size, shared.found};
   }
 
-  // Calls attend(split, its tiles if they are fixed, slot, publish) for each split of the range. publish() notes the split as
-  // pending. It is slow: call it at a time when the warp would wait. combine() frees the block's slots.
+  // Calls attend(split, its tiles if they are fixed, slot, publish) for each split of the range. publish() notes the
+  // split as pending. It is slow: call it at a time when the warp would wait. combine() frees the block's slots.
   static JITKV_DEVICE void for_each_split(const P& p, const SplitSchedule& schedule, WorkRange range,
                                           PendingTiles& pending, auto attend, auto combine) {
     Cursor& at = range.at;
@@ -159,7 +158,7 @@ class SplitKvScheduler {
             if (part.is_whole || threadIdx.x) return;
             const uint32_t before = ceil_div(from, range.size), first = blockIdx.x - before * T::kRangeBlocks;
             const uint32_t splits = before + 1 + ceil_div(extent.units - to, range.size);
-            pending.add(describe(part.queries, first, 2 * first, splits, before, before + 1));
+            pending.add(describe(p, part, first, 2 * first, splits, before, before + 1));
           });
         }
       }
@@ -197,16 +196,17 @@ class SplitKvScheduler {
       attend(part, size, first_slot + split, [] {});
     }
     if (from >= to || splits == 1) return false;
-    if (threadIdx.x == 0) pending.add(describe(part.queries, first, first_slot, splits, from, to));
+    if (threadIdx.x == 0) pending.add(describe(p, part, first, first_slot, splits, from, to));
     return to - from == splits;
   }
 
-  static JITKV_DEVICE SplitTile describe(QueryTile queries, uint32_t first_block, uint32_t first_slot, uint32_t splits,
-                                         uint32_t from, uint32_t to) {
+  static JITKV_DEVICE SplitTile describe(const P& p, const KvSplit& part, uint32_t first_block, uint32_t first_slot,
+                                         uint32_t splits, uint32_t from, uint32_t to) {
     // Only starts that are out of order, and were reported, can make a tile reach past the list.
     const uint32_t span = P::is_invariant ? 0 : (splits - 1) * T::kRangeBlocks;
     if (first_block >= gridDim.x || span >= gridDim.x - first_block) return {0, 1};
-    return {first_slot, splits, from, to, first_result<P>(queries), queries.count, blockIdx.x % T::kRangeBlocks, first_block};
+    return {first_slot, splits, from, to, first_result(p, part), part.queries.count, blockIdx.x % T::kRangeBlocks,
+            first_block};
   }
 };
 

@@ -61,7 +61,9 @@ class Sm80Mainloop {
     if (CodecOf<Key>::kIsInt4 && !kParksQuery && !has_tiles_) return;  // a rotation takes long
     JITKV_UNROLL
     for (int n = 0; n < kFragments; ++n) {
-      const float factor = query_[n].template prepare<1>();
+      float factor;
+      if constexpr (CodecOf<Key>::kIsInt4) factor = rotate_query(query_[n].words);
+      else factor = query_[n].template prepare<1>();
       const float rope_factor = query_rope_[n].template prepare<1>();
       JITKV_UNROLL
       for (int j = 2 * n; j < 2 * n + 2; ++j) {
@@ -81,7 +83,7 @@ class Sm80Mainloop {
       has_tiles_ = true;
       Stage& stage = ring_.stages[filling_];
       sync_warp();  // every lane has finished with the stage's last tile
-      constexpr L2 kHint = T::kGroupTiles == 1 && !P::is_sparse ? L2::kReadOnce : L2::kWholeLine;
+      constexpr L2 kHint = P::is_sparse ? L2::kSectors : T::kGroupTiles == 1 ? L2::kReadOnce : L2::kWholeLine;
       const uint32_t head = me_.heads.kv_head(), part = me_.dim_part, lane = me_.lane;
       stage.keys.template fetch<kHint>(p_.key, tile, head, part * T::kKeyDims, lane);
       stage.rope.template fetch<kHint>(p_.rope, tile, head, part * T::kRopeDims, lane);
@@ -151,6 +153,24 @@ class Sm80Mainloop {
   using KeyQuery = QueryFragment<T, kFormatOf<Key>, T::kKeyDims>;
   using RopeQuery = QueryFragment<T, kFormatOf<Rope>, T::kRopeDims>;
 
+  // As convert_query(), but a product with the Hadamard matrix of order 16 does the rounds within each step.
+  JITKV_DEVICE float rotate_query(uint32_t (&words)[KeyQuery::kWords]) const {
+    constexpr Format kFormat = T::Query::format;
+    const float sign = count_bits(me_.lane / 8 & me_.lane % 4) % 2 ? -1.f : 1.f, odd = me_.lane & 4 ? -sign : sign;
+    const uint32_t signs = Hardware<kFormat>::encode(sign, odd), negated = Hardware<kFormat>::encode(-sign, -odd);
+    float x[2 * KeyQuery::kWords] = {};
+    JITKV_UNROLL
+    for (int w = 0; w < KeyQuery::kWords; ++w) {
+      if (w & 2) continue;  // a product takes two steps
+      const int first = w & ~1, i = 2 * w;
+      mma_m16n8k16<kFormat>(x[i], x[i + 1], x[i + 4], x[i + 5], {words[first], words[first + 1]},
+                            {words[first + 2], words[first + 3]}, {signs, w % 2 ? negated : signs});
+    }
+    JITKV_UNROLL
+    for (int distance = 4; distance < hadamard_order(T::kKeyDims) / 4; distance *= 2) butterflies_in_lane(x, distance);
+    return narrow_query<Format::kFloat16, 1>(x, words);
+  }
+
   // query(n, step) gives the right operand.
   template <class Tile>
   JITKV_DEVICE void multiply(Tile& tile, const typename Tile::Scales& scales, Scores& scores, auto query) {
@@ -191,7 +211,18 @@ template <class P>
 constexpr float kValueUnit<Sm80Mainloop<P>> = Sm80Mainloop<P>::Values::Scales::kUnit;
 
 template <class P>
+struct LargeBatchParams : P {
+  decltype(decltype(P::config)::for_large_batches) config;
+};
+
+template <class P>
 Status run_decode(const P& p, Context& context) {
+  if constexpr (requires { p.config.for_large_batches; }) {
+    using Large = LargeBatchParams<P>;
+    constexpr int kBlocksToFillAGpu = 128;
+    if (p.requests * DecodeTraits<Large>::kRangeBlocks >= kBlocksToFillAGpu)
+      return launch_split_kv<WarpBlock<Sm80Mainloop<Large>>>(Large{p, p.config.for_large_batches}, context);
+  }
   return launch_split_kv<WarpBlock<Sm80Mainloop<P>>>(p, context);
 }
 

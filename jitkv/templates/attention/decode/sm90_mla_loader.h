@@ -23,6 +23,7 @@ struct MlaLoader {
   static constexpr Format kFormat = T::Query::format;
   static constexpr int kRowBlocks = (Key::head_dim + Rope::head_dim) / 64;
   static constexpr bool kWidens = kFormatOf<Key> != kFormat;
+  static constexpr L2 kHint = P::is_sparse ? L2::kSectors : L2::kWholeLine;
   using Rows = SwizzledBlock[kRowBlocks];
 
   static JITKV_DEVICE void prefetch_keys(const P& p, const WarpCoord<T>& me, const typename T::KvTile& tile) {
@@ -67,7 +68,8 @@ struct MlaLoader {
       char* const source = find_row(row, exists) + me.lane % 8 * 16;
       char* const target = blocks->vector(me.kv_part * 16 + row, me.lane % 8);
       JITKV_UNROLL
-      for (int b = 0; b < kBlocks; ++b) cp_async_16(target + b * sizeof(SwizzledBlock), source + b * 128, exists);
+      for (int b = 0; b < kBlocks; ++b)
+        cp_async<16, kHint>(target, b * sizeof(SwizzledBlock), source + b * 128, exists);
     }
   }
 

@@ -205,10 +205,11 @@ class WarpBlock {
                              const Output& output, SharedStorage& shared, Partial& partial) const {
     constexpr int kQuads = T::kWarpQuads;
     const QueryTile& queries = split.queries;
+    const int first = first_result(p, split);
     const bool speaks_for_row = loop.key(0) == 0 && me.lane < Layout::kKeyLanes * Layout::kKeyLaneStride;
     const auto line = [&](int row) { return row * T::kBlockTiles + me.team % T::kBlockTiles; };
     const auto store = [&](uint32_t row, uint32_t column, const Quad& sum) {
-      if (split.is_whole) store_output(p, first_result<P>(queries) + T::query_of(row), me.heads.head(row), 4 * column, sum);
+      if (split.is_whole) store_output(p, first + T::query_of(row), me.heads.head(row), 4 * column, sum);
       else partial.quads[line(row) * T::kRowQuads + column] = sum;
     };
     JITKV_UNROLL
@@ -236,7 +237,8 @@ class WarpBlock {
         const auto other = shared.softmax[me.peer(part)][row];
         sum += other.row_sum * fast_exp2(other.row_max - max);
       }
-      const float factor = sum == 0 ? 0 : rescale * fast_reciprocal(sum) * value_scale_ * (kValueUnit<Mainloop> / kHeadroom);
+      const float factor =
+          sum == 0 ? 0 : rescale * fast_reciprocal(sum) * value_scale_ * (kValueUnit<Mainloop> / kHeadroom);
       if constexpr (kStoresDirectly<Mainloop>) {
         JITKV_UNROLL
         for (int k = 0; k < kLaneDims; k += 4)
@@ -252,7 +254,7 @@ class WarpBlock {
       }
       if (speaks_for_row && me.kv_part == 0 && me.dim_part == 0) {
         const Denominator denominator = Softmax::denominator(max, sum);
-        if (split.is_whole) store_lse(p, first_result<P>(queries) + query, head, denominator);
+        if (split.is_whole) store_lse(p, first + query, head, denominator);
         else partial.denominators[line(row)] = denominator;
       }
     }
@@ -261,8 +263,8 @@ class WarpBlock {
 
     const uint32_t quads = (T::kTileQueries == 1 ? 1 : queries.count) * T::kTileHeads * kQuads;
 #pragma unroll 4
-    for (uint32_t first = me.kv_part * kWarpSize; first < quads; first += kKvWarps * kWarpSize) {
-      const uint32_t i = first + me.lane, row = lesser(i, quads - 1) / kQuads, quad = i % kQuads;
+    for (uint32_t next = me.kv_part * kWarpSize; next < quads; next += kKvWarps * kWarpSize) {
+      const uint32_t i = next + me.lane, row = lesser(i, quads - 1) / kQuads, quad = i % kQuads;
       const Quad sum = kRotates ? rotated_sum(me, shared, row, quad) : staged_sum(me, shared, row, quad);
       if (i < quads && (T::kGroupHeads % T::kTileHeads == 0 || me.heads.has(row, queries)))
         store(row, me.dim_part * kQuads + quad, sum);

@@ -97,7 +97,7 @@ class Gfx9PrefillWarp {
     const QueryTile queries = split.queries;
     JITKV_UNROLL
     for (int j = 0; j < kLaneRows; ++j) {
-      const int own = row(j), result = first_result<P>(queries) + T::query_of(own), head = me_.heads.head(own);
+      const int own = row(j), result = first_result(p, split) + T::query_of(own), head = me_.heads.head(own);
       const bool exists = me_.heads.has(own, queries), speaks_for_row = exists && me_.lane < 16;
       const bool has_sink = p.sinks.address && exists && split.from == 0 && queries.position(T::query_of(own)) >= 0;
       if constexpr (CodecOf<typename T::Value>::kIsInt4) Values::rotate(output_[j]);
@@ -230,13 +230,14 @@ __global__ __launch_bounds__(T::kThreads,
                                                                                PrefillWorkspace<T> workspace) {
   auto& shared = shared_storage<typename T::SharedStorage>();
   WarpCoord<T> me;
-  PrefillScheduler<T, T::kThreads>::run(p, errors, workspace, shared.scheduler, shared.queue, me.warp);
+  PrefillScheduler<T, T::kThreads>::run(p, errors, workspace, workspace.plans, shared.scheduler, shared.queue, me.warp);
   clear_unowned_rows<T, T::kThreads>(reloaded(p), threadIdx.x);
   WorkFetcher<T> fetcher;
   for (;; __syncthreads()) {
     me.lane = from_here(me.lane) % kWarpSize;
     if (me.warp == 0) {
-      const WorkItem next = fetcher.next(reloaded(p), reloaded(workspace), shared.queue, me.lane);
+      const WorkItem next =
+          fetcher.next(reloaded(p), reloaded(workspace), reloaded(workspace).plans, shared.queue, me.lane);
       if (me.lane == 0) shared.item = next;
     }
     __syncthreads();

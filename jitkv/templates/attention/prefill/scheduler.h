@@ -139,8 +139,8 @@ class PrefillScheduler {
   };
 
   // All of the block's threads call this. It ends in a barrier. `warp` must be known to be uniform.
-  static JITKV_DEVICE void run(const P& p, FaultSink errors, const PrefillWorkspace<T>& workspace, Scratch& scratch,
-                               WorkQueue& queue, uint32_t warp) {
+  static JITKV_DEVICE void run(const P& p, FaultSink errors, const PrefillWorkspace<T>& workspace, RequestPlan* plans,
+                               Scratch& scratch, WorkQueue& queue, uint32_t warp) {
     const Counters counters = Counters::enter(workspace.state);
     const uint32_t lane = threadIdx.x % kWarpSize, bucket = lane % kBuckets;
     const int rounds = ceil_div<int>(greater<int>(p.requests, 1), kThreads);
@@ -169,7 +169,7 @@ class PrefillScheduler {
         share = fmaxf(work * fast_reciprocal(workspace.blocks), 0x1p-10f);
       }
       const RequestPlan plan = place(p, cost, share, scratch, warp, total);
-      if (request < p.requests) workspace.plans[request] = plan;
+      if (request < p.requests) plans[request] = plan;
     }
     if (warp == 0) {
       const uint32_t end = sum_through_lane(lane < kSlots ? total : 0, lane);
@@ -232,7 +232,8 @@ class WorkFetcher {
   static constexpr uint32_t kBuckets = WorkQueue::kBuckets;
 
  public:
-  JITKV_DEVICE WorkItem next(const P& p, const PrefillWorkspace<T>& workspace, WorkQueue& queue, uint32_t lane) {
+  JITKV_DEVICE WorkItem next(const P& p, const PrefillWorkspace<T>& workspace, const RequestPlan* plans,
+                             WorkQueue& queue, uint32_t lane) {
     static_assert(PendingTiles::kMost > kBlockSlots, "some block must be left to empty the queue");
     if (ballot(queue.pending.count == PendingTiles::kMost)) return {{-1}};
     const uint32_t light_blocks = queue.light_blocks, is_light = blockIdx.x < light_blocks;
@@ -254,22 +255,22 @@ class WorkFetcher {
     // Within a bucket the items follow the requests' order, so the search goes on from where it ended.
 #pragma unroll 1
     for (uint32_t tried = 0; tried < p.requests; tried += kWarpSize) {
-      const RequestPlan& plan = workspace.plans[lesser<uint32_t>(first_request_ + lane, p.requests - 1)];
+      const RequestPlan& plan = plans[lesser<uint32_t>(first_request_ + lane, p.requests - 1)];
       const auto holds = [&](const auto run) {
         return ballot((run.bucket == bucket) & (item - run.first < run.items));
       };
       const uint64_t whole = holds(plan.runs[0]), split = holds(plan.runs[1]);
       if (whole | split)
-        return item_of(p, workspace, queue.pending, first_request_ + lowest_lane(whole | split), !whole, item);
+        return item_of(p, workspace, plans, queue.pending, first_request_ + lowest_lane(whole | split), !whole, item);
       first_request_ = first_request_ + kWarpSize < p.requests ? first_request_ + kWarpSize : 0;
     }
     return {{-1}};
   }
 
  private:
-  static JITKV_DEVICE WorkItem item_of(const P& p, const PrefillWorkspace<T>& workspace, PendingTiles& pending,
-                                       int request, bool is_split, uint32_t item) {
-    const RequestPlan& plan = workspace.plans[request];
+  static JITKV_DEVICE WorkItem item_of(const P& p, const PrefillWorkspace<T>& workspace, const RequestPlan* plans,
+                                       PendingTiles& pending, int request, bool is_split, uint32_t item) {
+    const RequestPlan& plan = plans[request];
     const QueryTile all = plan.queries;
     const uint32_t splits = is_split ? plan.splits : 1, index = item - plan.runs[is_split].first;
     const uint32_t tile = is_split ? plan.runs[0].items + index / splits : index, part = is_split ? index % splits : 0;
@@ -287,11 +288,12 @@ class WorkFetcher {
     const uint32_t slot = plan.first_slot + index;
     // Only starts that are out of order, and were reported, can make the counts wrap around.
     if (head_tile >= T::kHeadTiles || (is_split && uint64_t(slot - part) + splits > workspace.slots)) return {{-1}};
+    const KvSplit split = {request, all, queries, from * T::kStepTiles, to * T::kStepTiles, !is_split};
     if (is_split && threadIdx.x % kWarpSize == 0) {
-      pending.add({slot - part, splits, part, part + 1, first_result<P>(queries), queries.count, head_tile,
+      pending.add({slot - part, splits, part, part + 1, first_result(p, split), queries.count, head_tile,
                    WorkQueue::kCounters + slot - part});
     }
-    return {{request, all, queries, from * T::kStepTiles, to * T::kStepTiles, !is_split}, int(head_tile), int(slot)};
+    return {split, int(head_tile), int(slot)};
   }
 
   bool is_first_ = true;

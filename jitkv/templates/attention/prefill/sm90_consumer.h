@@ -215,8 +215,11 @@ class Sm90Consumer {
     pin_registers(probabilities), pin_registers(output);
     wgmma_fence();
     JITKV_UNROLL
-    for (int k = 0; k < T::kStepTiles; ++k)
-      wgmma_transposed_b<kValueFormat>(output, probabilities[k], shared_.values[value_at_.stage].rows_from(k));
+    for (int k = 0; k < T::kStepTiles; ++k) {
+      const uint64_t values = shared_.values[value_at_.stage].rows_from(k);
+      if constexpr (T::ValueTile::kIsTransposed) wgmma<kValueFormat>(output, probabilities[k], values);
+      else wgmma_transposed_b<kValueFormat>(output, probabilities[k], values);
+    }
     wgmma_commit_group();
   }
 
@@ -233,7 +236,7 @@ class Sm90Consumer {
     const float value_scale = T::Value::has_token_scales ? 1.f : load_scale(p_.value.scale, {}, heads.kv_head());
     JITKV_UNROLL
     for (int j = 0; j < 2; ++j) {
-      const int own = row(j), result = first_result<P>(queries) + T::query_of(own), head = heads.head(own);
+      const int own = row(j), result = first_result(p_, item.split) + T::query_of(own), head = heads.head(own);
       const bool exists = heads.has(own, queries), speaks_for_row = exists && lane() % 4 == 0;
       const bool has_sink =
           p_.sinks.address && exists && item.split.from == 0 && queries.position(T::query_of(own)) >= 0;

@@ -40,13 +40,20 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
 
   // The first axis spans the heads, as a box needs the other four.
   static Status make_map(Context& context, const P& p, const Operand& kv, TensorMap& map) {
-    const uint64_t token_stride = kv.cache.token.stride;
-    return make_tensor_map(context, map, kv.cache.address,
-                           {{uint64_t((P::kv_heads - 1) * kv.cache.head_stride / 2 + 64), 2, 64},
-                            {8, token_stride, 8},
-                            {Tile::kAtoms, 128, Tile::kAtoms},
-                            {kPageSize / 8, 8 * token_stride, 2},
-                            {uint64_t(p.pages), uint64_t(kv.cache.page_stride), 1}});
+    constexpr uint32_t kDims = Operand::head_dim, kHalves = kPageSize / 8;
+    const uint64_t token = kv.cache.token.stride, dim = kv.cache.dim.stride;
+    const auto make = [&](uint32_t run, uint32_t box, TensorAxis second, TensorAxis third, TensorAxis halves) {
+      const TensorAxis first = {uint64_t((P::kv_heads - 1) * kv.cache.head_stride / 2 + run), 2, box};
+      const TensorAxis pages = {uint64_t(p.pages), uint64_t(kv.cache.page_stride), 1};
+      return make_tensor_map(context, map, kv.cache.address, {first, second, third, halves, pages}, Tile::kSwizzle);
+    };
+    constexpr TensorAxis kNone = {1, 16, 1};
+    switch (Tile::kOrder) {
+      case TileOrder::kPacked: return make(64, 64, {kDims / 8, dim, kDims / 8}, kNone, {kHalves, 128, 2});
+      case TileOrder::kShuffled: return make(64, 64, {kDims / 8, 128, kDims / 8}, kNone, {kHalves, token, 2});
+      case TileOrder::kColumns: return make(kPageSize, kTileKeys, {kDims, dim, kDims}, kNone, kNone);
+      default: return make(64, 64, {8, token, 8}, {Tile::kAtoms, 128, Tile::kAtoms}, {kHalves, 8 * token, 2});
+    }
   }
 
   JITKV_DEVICE void load(const KvSplit& split, uint32_t kv_head, auto describe) {
@@ -61,9 +68,11 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
       const int key = list.first_key(first_tile + lane);
       lookup.request(key, (lane < T::kStepTiles) & (first_tile < split.to) & list.keys.meets(key, kTileKeys));
     };
-    // Bytes that only one Q tile reads need not stay in L2.
-    const uint64_t policy = l2_policy(T::kGroupTiles == 1 && split.all_queries.count <= T::kTileQueries);
+    // Bytes that only one Q tile reads need not stay in L2. Nor do a group's, whose Q tiles run side by side.
+    const uint64_t policy =
+        l2_policy(kReadsPrefixes<P> || (T::kGroupTiles == 1 && split.all_queries.count <= T::kTileQueries));
     look_up(split.from);
+    if (kReadsPrefixes<P>) wait_for_previous_kernel();  // only so as not to slow its last loads
 #pragma unroll 1
     for (int first_tile = split.from; first_tile < split.to; first_tile += T::kStepTiles) {
       const int page = lookup.page(this->errors), key = list.first_key(first_tile + lane);
@@ -74,15 +83,17 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
       uint64_t* const full = this->ring.full + this->at.stage;
       this->ring.acquire(this->at);
       if (lane < T::kStepTiles && !(ragged >> lane & 1)) {
+        const uint32_t token = uint32_t(key) % kPageSize, in_run = Tile::kOrder == TileOrder::kColumns ? token : 0;
         cp_async_bulk_tensor_5d(this->stages[this->at.stage].vector(lane * kTileKeys, 0), this->map, full, policy,
-                                kv_head * (this->kv.cache.head_stride / 2), 0, 0, uint32_t(key) % kPageSize / 8, page);
+                                kv_head * (this->kv.cache.head_stride / 2) + in_run, 0, 0, (token - in_run) / 8, page);
       }
-      if (ragged) {
+      if (kIsValue && ragged) {
         for (uint32_t left = ragged; left; left &= left - 1) {
           const int index = lowest_lane(left);
           const typename PagedKvSource<P, 1>::Tile tile = {shuffle(uint32_t(key), index), shuffle(rows, index),
                                                            shuffle(uint32_t(page), index)};
-          this->copy_tile(tile, kv_head, index);
+          if constexpr (Tile::kIsTransposed) copy_columns(tile, kv_head, index);
+          else this->copy_tile(tile, kv_head, index);
         }
         cp_async_commit_group(), cp_async_wait_group<0>(), fence_proxy_async();
       }
@@ -90,6 +101,25 @@ struct TmaLoader : LoaderBase<T, Operand, Tile> {
       sync_warp();
       if (lane == 0) mbarrier_arrive_expect_tx(full, (T::kStepTiles - count_bits(ragged)) * 2 * Tile::kGroupBytes);
       this->at.advance();
+    }
+  }
+
+ private:
+  // Each vector has 8 keys, so those that the tile lacks become zeros once it has arrived.
+  JITKV_DEVICE void copy_columns(const auto& keys, uint32_t kv_head, uint32_t index) {
+    const uint32_t half = this->lane / 16, mask = keys.mask >> 8 * half;
+    char* const target = this->stages[this->at.stage].vector(index * kTileKeys, 0);
+#pragma unroll 1
+    for (uint32_t dim = this->lane % 16; dim < Operand::head_dim; dim += 16)
+      cp_async_16(target + Tile::column_offset(half, dim),
+                  cache_address(this->kv.cache, keys.place(8 * half), kv_head, dim), true);
+    cp_async_commit_group(), cp_async_wait_group<0>();
+#pragma unroll 1
+    for (uint32_t dim = this->lane % 16; dim < Operand::head_dim; dim += 16) {
+      AlignedWords<4> vector = jitkv::at<AlignedWords<4>>(target + Tile::column_offset(half, dim));
+      JITKV_UNROLL
+      for (int w = 0; w < 4; ++w) vector.words[w] &= pair_mask(mask >> 2 * w);
+      jitkv::at<AlignedWords<4>>(target + Tile::column_offset(half, dim)) = vector;
     }
   }
 };

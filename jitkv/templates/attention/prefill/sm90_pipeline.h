@@ -2,29 +2,10 @@
 // warps and the consumers.
 #pragma once
 #include "arch/cuda/mbarrier.h"
-#include "arch/cuda/wgmma.h"
 #include "attention/prefill/kernel.h"
+#include "attention/prefill/sm90_tile.h"
 
 namespace jitkv {
-
-// kRows rows of 16-bit values as wgmma reads them. The atoms of 8 rows lie side by side, so that any
-// 16 rows are one piece of memory that one TMA box can fill.
-template <int kRows, int kDims>
-struct alignas(1024) SmemTile {
-  static constexpr int kAtoms = ceil_div(kDims, 64), kVectors = 8 * kAtoms, kGroupBytes = kAtoms * 1024;
-  char bytes[kRows / 8 * kGroupBytes];
-
-  static JITKV_DEVICE uint32_t offset(uint32_t row, uint32_t byte) {
-    return row / 8 * kGroupBytes + byte / 128 * 1024 + row % 8 * 128 + (byte % 128 ^ row % 8 * 16);
-  }
-  JITKV_DEVICE char* vector(uint32_t row, uint32_t index) { return bytes + offset(row, 16 * index); }
-  // For Q and K: the dims from 16 k on, of the rows from `first_row` on.
-  JITKV_DEVICE uint64_t dims_from(int k, uint32_t first_row = 0) const {
-    return make_smem_desc<16, kGroupBytes>(bytes + first_row / 8 * kGroupBytes, k / 4 * 1024 + k % 4 * 32);
-  }
-  // For V: all dims of the rows from 16 k on.
-  JITKV_DEVICE uint64_t rows_from(int k) const { return make_smem_desc<1024, kGroupBytes>(bytes, 2 * k * kGroupBytes); }
-};
 
 // The barriers of a ring of kStages buffers.
 template <int kStages>
@@ -71,8 +52,10 @@ struct Sm90PrefillTraits : PrefillTraits<P> {
 
   using Scheduler = PrefillScheduler<Sm90PrefillTraits, kThreads>;
   using QueryRows = SmemTile<T::kRows, T::kKeyDims>;
-  using KeyTile = SmemTile<T::kStepKeys, T::kKeyDims>;
-  using ValueTile = SmemTile<T::kStepKeys, T::kValueDims>;
+  template <class Operand>
+  using TileOf = SmemTile<T::kStepKeys, Operand::head_dim, Config::uses_tma ? kCacheOrder<Operand> : TileOrder::kRows>;
+  using KeyTile = TileOf<typename T::Key>;
+  using ValueTile = TileOf<typename T::Value>;
 
   // What the producers of K tell the consumers about a step. Its ring outlasts the stages of K.
   struct alignas(8) StepInfo {
@@ -98,6 +81,12 @@ struct Sm90PrefillTraits : PrefillTraits<P> {
     WorkQueue queue;
     WorkItem items[2];
     StepInfo steps[kStepInfos];
+    RequestPlan own_plans[greater<int>(Config::shared_plans, 1)];
+
+    // Blocks that start at different times would each wait microseconds for plans that all store to one place.
+    JITKV_DEVICE RequestPlan* plans(const P& p, const PrefillWorkspace<Sm90PrefillTraits>& workspace) {
+      return Config::shared_plans && p.requests <= Config::shared_plans ? own_plans : workspace.plans;
+    }
   };
 };
 

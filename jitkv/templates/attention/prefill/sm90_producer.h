@@ -36,7 +36,7 @@ struct Sm90Producer {
     uint32_t steps_done = 0;
     for (Pipeline<2>::Position at;; sync_warp(), shared.item_pipeline.release(at)) {
       if (loader.warp == 0) {
-        const WorkItem next = fetcher.next(p, workspace, shared.queue, loader.lane);
+        const WorkItem next = fetcher.next(p, workspace, shared.plans(p, workspace), shared.queue, loader.lane);
         shared.item_pipeline.acquire(at);
         if (loader.lane == 0) shared.items[at.stage] = next, mbarrier_arrive(shared.item_pipeline.full + at.stage);
       }

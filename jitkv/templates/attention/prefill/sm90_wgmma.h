@@ -34,7 +34,7 @@ void prefill_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink error
     if (blockIdx.x == 0) wait_for_previous_kernel();           // or the next kernel would wait for neither
     return;
   }
-  T::Scheduler::run(p, errors, workspace, shared.scheduler, shared.queue, warp);
+  T::Scheduler::run(p, errors, workspace, shared.plans(p, workspace), shared.scheduler, shared.queue, warp);
   if (warp < 4) {
     setmaxnreg_dec<kProducerRegisters>();
     Producer::run(p, errors, workspace, maps, shared, warp);

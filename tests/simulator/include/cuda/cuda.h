@@ -20,7 +20,11 @@ enum CUtensorMapDataType {
   CU_TENSOR_MAP_DATA_TYPE_UINT32 = 4,
   CU_TENSOR_MAP_DATA_TYPE_FLOAT32 = 4,
 };
-enum CUtensorMapSwizzle { CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_SWIZZLE_128B = 128 };
+enum CUtensorMapSwizzle {
+  CU_TENSOR_MAP_SWIZZLE_NONE,
+  CU_TENSOR_MAP_SWIZZLE_32B = 32,
+  CU_TENSOR_MAP_SWIZZLE_128B = 128
+};
 enum CUtensorMapInterleave { CU_TENSOR_MAP_INTERLEAVE_NONE };
 enum CUtensorMapFloatOOBfill { CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE };
 enum CUtensorMapL2promotion {
