@@ -12,8 +12,7 @@ pytestmark = pytest.mark.slow
 
 def instructions(entry, scratch):
     (source,) = matrix.sources(entry, buildable("sm_90"))
-    (kernel,) = kernels_of(source, scratch)
-    return "\n".join(kernel.instructions)
+    return "\n".join(line for kernel in kernels_of(source, scratch) for line in kernel.instructions)
 
 
 @pytest.mark.parametrize("entry", ["decode", "mla"])
@@ -28,6 +27,8 @@ def test_many_latent_heads_use_warpgroup_products(tmp_path):
     assert "HGMMA.64x256x16" in instructions("mla, wide", tmp_path)
 
 
-@pytest.mark.parametrize("entry", ["prefill", "prefill, 64, invariant", "prefill, 256"])
-def test_plain_rows_reach_the_prefill_kernel_by_tma(entry, tmp_path):
+@pytest.mark.parametrize(
+    "entry", ["prefill", "prefill, 64, invariant", "prefill, 256", "prefill, x-packed"]
+)
+def test_16_bit_pages_reach_the_prefill_kernel_by_tma(entry, tmp_path):
     assert "UTMALDG" in instructions(entry, tmp_path)

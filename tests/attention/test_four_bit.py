@@ -6,7 +6,7 @@ import torch
 import jitkv
 from jitkv import reference
 from tests.attention import test_attend
-from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model, run
+from tests.attention.batches import BF16, E4M3, FP16, FP32, INT4, NVFP4, Model, check, run
 from tests.attention.test_models import LENGTHS, TENSOR, TOKEN, check_model
 
 INT8 = torch.int8
@@ -20,6 +20,7 @@ MODELS = {
     "ragged int4": Model(32, 8, 128, cache=INT4),
     "int4, 64 wide": Model(9, 3, 64, cache=INT4, dtype=FP16),
     "int4, 256 wide": Model(4, 1, 256, cache=INT4),
+    "int4, 1,024 wide": Model(2, 1, 64, 1024, cache=INT4),
     "int4, 6 wide, fp32": Model(2, 1, 6, cache=INT4, dtype=FP32, page_size=5),
     "int4, x-packed": Model(4, 2, 192, 64, cache=INT4, layout="BHDNd,BHDN"),
     "int8 and int4": Model(32, 8, 128, cache=(INT8, INT4), scales=(TOKEN, None)),
@@ -60,6 +61,10 @@ def test_model_with_long_requests(gpu, name):
 @pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith("ragged")])
 def test_prefill(gpu, name):
     test_attend.check_model(gpu, MODELS[name], [70, 0, 333, 77, 900], [70, 0, 20, 1, 5])
+
+
+def test_a_large_batch(gpu):
+    check(gpu, *MODELS["int4"].call([1500, *torch.randint(90, (70,)).tolist()]))
 
 
 def check_extreme_rows(backend, model, op="decode"):

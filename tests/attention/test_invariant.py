@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jitkv
-from tests.attention.batches import E4M3, Model, check
+from tests.attention.batches import E4M3, INT4, Model, check
 from tests.conftest import using
 from tests.oracle import moved
 
@@ -14,6 +14,8 @@ MODELS = {
     "gqa": Model(8, 2, 64),
     "llama": Model(32, 8, 128),
     "llama, e4m3": Model(32, 8, 128, cache=E4M3, scales=("token", "token")),
+    "llama, int4": Model(32, 8, 128, cache=INT4),
+    "one KV head": Model(8, 1, 128),
     "mla": Model(16, 1, 576, 512, page_size=64, layout="BND"),
     "mla, 128 heads": Model(128, 1, 576, 512, page_size=64, layout="BND"),
 }

@@ -70,6 +70,13 @@ def test_prefill(gpu, name):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["x-packed", "shuffled, pages of 48"])
+def test_tma_on_the_simulated_sm_90(sm_90, name):
+    for options in ({}, {"window": 70, "sink_tokens": 3}):
+        check(sm_90, *call_for("prefill", MODELS[name], **options))
+
+
 def check_tuned(backend, kernel, *call):
     assert kernel_for(backend.name, *call) == kernel
     check(backend, *call)

@@ -96,9 +96,19 @@ def test_model_on_a_chip_of_another_size(sm_90, name, processors):
         check(sm_90, *ON_A_GPU[name].call([5, 0, 603, 100]))
 
 
+@pytest.mark.slow
+def test_a_large_batch_on_the_simulated_sm_90(sm_90):
+    check(sm_90, *Model(8, 4, 64).call([700, *torch.randint(40, (130,)).tolist()]))
+
+
 @pytest.mark.parametrize("name", [*EVERYWHERE, *ON_A_GPU])
 def test_model_with_long_requests(gpu, name):
     check_model(gpu, name, {**EVERYWHERE, **ON_A_GPU}[name], [5, 0, 4999, 16, 1, 700])
+
+
+@pytest.mark.parametrize("name", ["llama", "llama, e4m3", "192/128"])
+def test_a_large_batch_runs_the_kernel_with_more_head_tiles(gpu, name):
+    check(gpu, *ON_A_GPU[name].call([1500, *torch.randint(90, (70,)).tolist()]))
 
 
 @pytest.mark.parametrize("name", ["mla, 128 heads", "ragged mla, 64 heads, 656 bytes"])

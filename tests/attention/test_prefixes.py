@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import jitkv
-from tests.attention.batches import E4M3, Model, assert_close, check, run
+from tests.attention.batches import E4M3, INT4, Model, assert_close, check, run
 from tests.attention.test_attend import random_trees
-from tests.conftest import using
+from tests.conftest import needs_gpu, using
 from tests.oracle import moved
 
 MODEL = Model()
@@ -50,7 +50,13 @@ def test_groups_in_any_order_beside_loners_and_a_prefill(addressing_backend):
 
 
 @pytest.mark.parametrize(
-    "model", [MODEL, Model(32, 8, 128), Model(8, 1, 128, page_size=1, cache=E4M3, layout="BHD")]
+    "model",
+    [
+        MODEL,
+        Model(32, 8, 128),
+        Model(8, 1, 128, page_size=1, cache=E4M3, layout="BHD"),
+        Model(cache=INT4),
+    ],
 )
 @pytest.mark.parametrize("is_ragged", [False, True])
 def test_models(gpu, model, is_ragged):
@@ -82,6 +88,32 @@ def test_out_may_be_the_query(gpu):
     assert torch.equal(query, expected)
 
 
+@needs_gpu
+@pytest.mark.parametrize("common", [0, 608])
+def test_a_captured_chain_of_layers_waits_for_each_result(gpu, common):
+    """The launch for the shared keys starts without waiting, and with no groups it does nothing."""
+    requests = [("a", common, 700, 1)] * 39 + [(None, 0, 20000, 1)]
+    _, args, options = family_call(Model(32, 8, 128), requests, is_ragged=False)
+    options["prefixes"] = find(gpu, *args[3:])
+    (query, *others), options = moved((args, options), gpu.device)
+
+    def layers(after_each):
+        out = query
+        for _ in range(6):
+            out = jitkv.attend(out, *others, **options)
+            after_each()
+        return out
+
+    expected = layers(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layers(lambda: None)
+    for _ in range(20):
+        out.fill_(torch.nan)
+        graph.replay()
+        assert torch.equal(out, expected)
+
+
 def shared_keys(backend, table):
     lengths = torch.full((len(table),), table.shape[1] * 16)
     return find(backend, table, lengths)[: len(table)].tolist()
@@ -110,9 +142,19 @@ def test_missing_pages_are_not_shared(finder):
     assert shared_keys(finder, torch.full((3, 200), -1)) == [0] * 3
 
 
-def test_hundreds_of_requests(gpu):
-    requests = [(n % 5 or None, 256 * (n % 5 > 0), 257 + n % 40, 1) for n in range(300)]
+@pytest.mark.parametrize("count", [300, 600])
+def test_hundreds_of_requests(gpu, count):
+    requests = [(n % 5 or None, 256 * (n % 5 > 0), 257 + n % 40, 1) for n in range(count)]
     check_with_prefixes(gpu, MODEL, requests, [common for _, common, *_ in requests])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("common", [128, 1056], ids=["whole", "split"])
+def test_the_own_keys_are_joined_to_either_kind_of_tile(request, chip, common):
+    with using(chip, request.config) as backend:
+        requests = [("a", common, common + 30, 1)] * 9
+        check_with_prefixes(backend, MODEL, requests, [common] * 9, is_ragged=False)
 
 
 @pytest.mark.parametrize("high", [3, 60, 2000, 2**31 - 1])

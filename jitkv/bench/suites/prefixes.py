@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from jitkv.bench import BACK_TO_BACK, Call, Case
+from jitkv.bench import Call, Case
 from jitkv.bench.case import Contender
 from jitkv.bench.steps import Layer, Step, attend, flash_attention
 
@@ -47,7 +47,7 @@ def _two_levels(layer: Layer) -> Call:
 def _case(group: str, size: str, step: Step, device: torch.device, **more: Contender) -> Case:
     contenders = {"jitkv": _with_prefixes, "jitkv flat": attend, "vllm FA3": flash_attention} | more
     setup = partial(Layer, step, device)
-    return Case(group, size, setup, contenders, step.layers, step.nbytes, methods=(BACK_TO_BACK,))
+    return Case(group, size, setup, contenders, step.layers, step.nbytes)
 
 
 def cases(device: torch.device) -> Iterator[Case]:

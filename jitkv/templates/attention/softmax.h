@@ -14,21 +14,17 @@ struct ScoreLayout {
   using Scores = float[kRows][kKeys];
 };
 
-// An element of Q @ K^T as a logit, in base 2.
-JITKV_DEVICE float to_logit(const auto& p, float score, bool is_capped) {
-  if (is_capped) return p.softcap * kLog2E * tanhf(score * (p.softmax_scale / p.softcap));
-  return score * (p.softmax_scale * kLog2E);
-}
-
+// Elements of Q @ K^T as logits, in base 2.
 template <int kKeys>
 JITKV_DEVICE void to_logits(const auto& p, float key_scale, float (&scores)[kKeys]) {
-  const auto convert = [&](bool is_capped) {
+  if (p.softcap > 0) {
+    const float inner = p.softmax_scale / p.softcap;
     JITKV_UNROLL
-    for (float& score : scores) score = to_logit(p, score * key_scale, is_capped);
-  };
-  // One branch for all in place of one for each score.
-  if (p.softcap > 0) convert(true);
-  else convert(false);
+    for (float& score : scores) score = p.softcap * kLog2E * tanhf(score * key_scale * inner);
+  } else {
+    JITKV_UNROLL
+    for (float& score : scores) score = score * key_scale * (p.softmax_scale * kLog2E);
+  }
 }
 
 // Sets a row's scores[i] to -inf unless is_visible(i).
@@ -112,9 +108,9 @@ struct OnlineSoftmax {
     if (!is_plain) {
       JITKV_UNROLL
       for (int j = 0; j < kRows; ++j) {
-        // A branch for each score: side by side, they would take registers that the usual path then spills.
+        // One at a time: taken together, they make ptxas spill in the usual path.
         JITKV_UNROLL
-        for (float& score : scores[j]) score = to_logit(p, score * key_scales[j], p.softcap > 0);
+        for (float& score : scores[j]) to_logits(p, key_scales[j], reinterpret_cast<float (&)[1]>(score));
         scales[j] = 1.f;
       }
     }

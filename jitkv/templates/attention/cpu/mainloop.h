@@ -108,7 +108,7 @@ class Mainloop {
     });
   }
 
-  // Turns S into P, in base 2, and gives the factors for O. The logits are those of to_logit() in softmax.h.
+  // Turns S into P, in base 2, and gives the factors for O. The logits are those of to_logits() in softmax.h.
   void online_softmax(Row* rows, int count, KeyBits keys, float* rescale) {
     const float scale = p_.softmax_scale, cap = p_.softcap;
     vectorised([=, s = Matrix(s_)]<int kLanes>() JITKV_INLINE {
