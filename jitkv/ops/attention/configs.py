@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from ...build.params import Params
 from ...build.target import Target
@@ -50,9 +51,10 @@ class Config:
         return {"most_fixed_splits": splits, "least_fixed_split": least, "fixed_split_unit": unit}
 
     def params(self, call: Call, problem: Problem) -> Params:
-        fields = vars(self) | self._fixed_splits(problem)
-        if large := fields.pop("for_large_batches"):
-            fields["for_large_batches"] = large.params(call, problem)
+        fields: dict[str, Any] = vars(self) | self._fixed_splits(problem)
+        del fields["for_large_batches"]
+        if self.for_large_batches:
+            fields["for_large_batches"] = self.for_large_batches.params(call, problem)
         late = "occupancy", "tile_cost", "least_range"
         return fields | {name: call.at_run_time(fields[name]) for name in late}
 
