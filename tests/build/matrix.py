@@ -137,6 +137,7 @@ ENTRIES = {
     ),
     "decode, plain": _decode(SM90 + GFX942, Model(dtype=FP32, cache=(INT4, NVFP4)), "decode_plain"),
     "mla": _decode(SM90 + GFX950, mla(16)),
+    "mla, invariant": _decode(SM90, mla(16), invariant=True),
     "mla, 128 heads": _decode(GFX950, mla(128)),
     "mla, wide": _decode(SM90, mla(128), "decode_wide"),
     "mla, sparse": _entry(GFX942, _sparse(mla(32, cache=DS_MLA)), "decode"),

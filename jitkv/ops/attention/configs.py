@@ -103,7 +103,7 @@ def _wants_more_warps(problem: Problem, rows: int) -> bool:
     if problem.is_sparse:
         return rows == 16 and bool(problem.key.cache.scale_block)
     if problem.is_latent:  # fixed splits may leave half of the chip idle
-        return problem.is_invariant
+        return problem.is_invariant and rows <= 16
     return rows == 8 and all(p.cache.packing > 1 and p.head_dim <= 128 for p in problem.parts)
 
 

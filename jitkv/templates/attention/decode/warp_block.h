@@ -49,7 +49,8 @@ class WarpBlock {
   static_assert(!kRotates || (kDimWarps == 1 && !kStoresDirectly<Mainloop>), "a rotation needs the whole row");
   static_assert(!kStreams || kUnrolledSteps<Mainloop> == 1, "a split may end at any stage of the ring");
 
-  static constexpr int kRunScores = lesser(kLaneRows * kLaneKeys, 4), kScoreRuns = kLaneRows * kLaneKeys / kRunScores;
+  static constexpr int kRunScores = lesser(kLaneRows * kLaneKeys & -(kLaneRows * kLaneKeys), 4),
+                       kScoreRuns = kLaneRows * kLaneKeys / kRunScores;
   using ScoreRun = AlignedWords<kRunScores>;
   using Ring = typename Mainloop::WarpStorage;
   // Padded, to spread rows over the banks.
