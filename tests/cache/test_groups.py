@@ -67,7 +67,7 @@ def test_the_host_decides_for_an_eager_step(names, tokens, pad_to, is_grouped):
     rows = queries("cpu", len(steps[0].positions))
     for layer, expected in enumerate([False, is_grouped]):
         used = sources_of(lambda layer=layer: cache.attend(steps[0], layer, rows), H100)
-        assert ("prefill" in {source.name for source in used}) == expected
+        assert ({"decode", "prefill"} <= {source.name for source in used}) == expected
     assert ("find_prefixes" in {source.name for source in found}) == is_grouped
     assert {*found, *sources_of(lambda: run(cache, steps[0], rows), H100)} <= set(
         sources_of(PagedKVCache(LAYERS, 64, device="meta").warm, H100)
