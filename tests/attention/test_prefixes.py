@@ -65,6 +65,12 @@ def test_models(gpu, model, is_ragged):
     check_with_prefixes(gpu, model, REQUESTS if is_ragged else decodes, shared, is_ragged=is_ragged)
 
 
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_members_whose_own_keys_are_split(gpu, is_ragged):
+    requests = [("a", 1056, 4000, 1), (None, 0, 3000, 1), ("a", 1056, 2500, 1)]
+    check_with_prefixes(gpu, MODEL, requests, [1056, 0, 1056], is_ragged=is_ragged)
+
+
 def test_other_masks(gpu):
     tree = random_trees([queries for *_, queries in REQUESTS], random.Random(0))
     for options in ({"tree": tree}, {"causal": False}, {"window": 2000}, {"invariant": True}):

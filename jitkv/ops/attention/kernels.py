@@ -159,6 +159,22 @@ def can_prefill(call: Call, problem: Problem) -> bool:
     return any(kernel.why_not(prefill, call.target) is None for kernel in kernels)
 
 
+def decodes_apart(call: Call, problem: Problem) -> bool:
+    """Whether a mixed step's requests with one query should get a launch of their own.
+
+    SM90's prefill kernel converts codes too slowly to read them at the memory's speed.
+    """
+    is_for_groups = problem.prefix_part and problem.prefix_part.is_shared
+    has_codes = any(part.cache.dtype.itemsize == 1 for part in problem.parts)
+    return (
+        call.target.arch == "sm_90"
+        and has_codes
+        and not is_for_groups
+        and _prefill_refusal(problem, call.target) is None
+        and _decode_refusal(problem, call.target) is None
+    )
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     logging.getLogger("jitkv").warning(message)

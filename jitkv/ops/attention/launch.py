@@ -61,12 +61,27 @@ def launch_attention(call: Call, problem: Problem, prefixes: Operand | None = No
     problem = replace(problem, batch=replace(batch, out=out))
     if problem.is_invariant and batch.query_starts and call.target.is_gpu:
         # Which kernel serves a request must follow from its own size.
-        _launch(call, replace(problem, query_counts=(0, _MOST_INVARIANT_DRAFTS)))
-        _launch(call, replace(problem, query_counts=(_MOST_INVARIANT_DRAFTS + 1, MAX_COUNT)))
+        _launch_by_size(call, problem, _MOST_INVARIANT_DRAFTS, _MOST_INVARIANT_DRAFTS + 1)
     elif prefixes and _gains_from_prefixes(call, problem):
-        launch_with_prefixes(call, problem, prefixes, _launch)
+        launch_with_prefixes(call, problem, prefixes, _launch_any_mix)
+    else:
+        _launch_any_mix(call, problem)
+
+
+def _launch_any_mix(call: Call, problem: Problem) -> None:
+    if kernels.decodes_apart(call, problem):
+        # A lone request is no mix. Its first launch does nothing, so that both are still built.
+        most = call.program.sym(problem.batch.requests - 1).min(1)
+        _launch_by_size(call, problem, most, 2 * most)
     else:
         _launch(call, problem)
+
+
+def _launch_by_size(
+    call: Call, problem: Problem, most_to_decode: Int, least_to_prefill: Int
+) -> None:
+    _launch(call, replace(problem, most_queries=most_to_decode))
+    _launch(call, replace(problem, least_queries=least_to_prefill))
 
 
 def _gains_from_prefixes(call: Call, problem: Problem) -> bool:
@@ -81,7 +96,8 @@ def _request_params(call: Call, problem: Problem) -> Params:
     params = request_params(
         call, batch.table, batch.seq_lens, batch.query_starts, page_size, problem.is_sparse
     )
-    least, most = problem.query_counts
+    least = 0 if problem.least_queries is None else problem.least_queries
+    most = MAX_COUNT if problem.most_queries is None else problem.most_queries
     return {**params, "least_queries": least, "most_queries": most}
 
 

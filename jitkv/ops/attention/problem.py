@@ -8,7 +8,6 @@ from ...layout import Geometry
 from ..arguments.scales import Scale, ScaleKind
 from ..arguments.views import TableArguments
 from ..planning import Operand
-from .requests import MAX_COUNT
 
 # For each request and KV head, on average: up to here the decode kernels are the faster.
 _MOST_DECODE_ROWS = 32
@@ -117,24 +116,24 @@ class Problem:
     is_any_mix: bool = False  # whether few tokens for each request may still hide a prefill
     is_sparse: bool = False  # whether the table lists slots, and not pages
     is_invariant: bool = False
-    query_counts: tuple[int, int] = (0, MAX_COUNT)  # of the requests that this launch serves
+    # Where two launches share the requests out by their queries, each has one of these.
+    least_queries: Int | None = None
+    most_queries: Int | None = None
     prefix_part: PrefixPart | None = None
 
     @property
     def expects_prefills(self) -> bool:
         if self.batch.query_starts is None:
             return False
-        if self.is_invariant:
-            return self.query_counts[0] > 0
+        if self.least_queries is not None or self.most_queries is not None:
+            return self.most_queries is None
         rows = self.batch.query.shape[0] * self.group_heads
         return self.is_any_mix or rows > self.batch.requests * _MOST_DECODE_ROWS
 
     @property
     def packs_queries(self) -> bool:
-        """Whether a decode kernel's tile may hold several. That would change a lone one's bits."""
-        return self.batch.query_starts is not None and (
-            self.expects_prefills or not self.is_invariant
-        )
+        """Whether a decode kernel's tile may hold several. That slows a lone one, and changes its bits."""
+        return self.batch.query_starts is not None and self.most_queries is None
 
     @property
     def is_latent(self) -> bool:

@@ -35,7 +35,8 @@ struct KvSplit {
 };
 
 // Marks a row of the results over own keys, which lie in the groups' order.
-constexpr int kOwnPart = INT32_MIN;
+// Not INT32_MIN: nvcc 13.0 subtracts that with the wrong sign once the result is widened.
+constexpr int kOwnPart = -(1 << 30);
 
 // The row of the first query's result.
 template <class P>

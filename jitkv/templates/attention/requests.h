@@ -73,7 +73,7 @@ JITKV_DEVICE QueryTile read_request(const P& p, int request, OnFault on_fault = 
     if (end > first) on_fault(Fault::kLength, length);
     length = length < 0 ? 0 : p.longest;
   }
-  if (p.is_ragged && (end - first < P::least_queries || end - first > P::most_queries)) end = first;
+  if (p.is_ragged && (end - first < p.least_queries || end - first > p.most_queries)) end = first;
   const int count = end - first;
   if constexpr (kLeavesPrefixes<P>) {
     const bool is_listed = group_row >= 0 && group_row <= p.prefixes.rows - count;

@@ -52,6 +52,7 @@ Status launch_split_kv(const P& p, Context& context) {
   using Shared = typename Block::SharedStorage;
   using Partial = typename Block::Partial;
   static_assert(sizeof(Shared) <= T::Config::shared_kib * 1024, "the config does not fit the chip");
+  if (p.most_queries == 0) return Status::kOk;
   const auto attend = split_kv_attention<Block>;
   int processors = 0;
   CounterSets* state = nullptr;

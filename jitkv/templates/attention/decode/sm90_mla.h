@@ -32,6 +32,7 @@ class Sm90MlaBlock {
   struct Source {
     typename T::KvSource tiles;
     typename T::KvTile next;
+    typename Loader::Codes codes;
   };
 
   // Named barriers. There is one kKeysRead for each set of keys, as the first warpgroup may arrive
@@ -69,7 +70,7 @@ class Sm90MlaBlock {
     const int steps = ceil_div(greater(keys, 0), kStepKeys);
     if (is_producer && steps) {
       Loader::fetch_query(p, me, split.queries, shared.query);
-      fetch_keys(p, me, source, 0, shared);
+      load_codes(p, me, source, 0), fetch_keys(p, me, source, 0, shared);
     }
     publish();
     Softmax softmax;
@@ -85,11 +86,16 @@ class Sm90MlaBlock {
   static JITKV_DEVICE void arrive(uint32_t barrier) { named_barrier_arrive<T::kThreads>(barrier); }
   static JITKV_DEVICE void sync(uint32_t barrier) { named_barrier_sync<T::kThreads>(barrier); }
 
+  // Codes pass through registers, so they can be loaded before their buffer is free.
+  static JITKV_DEVICE void load_codes(const P& p, const Coord& me, Source& source, int step) {
+    if (!Loader::kWidens) return;
+    source.next = source.tiles.tile(step);
+    source.codes = Loader::load_codes(p, me, source.next);
+  }
+
   static JITKV_DEVICE void fetch_keys(const P& p, const Coord& me, Source& source, int step, SharedStorage& shared) {
-    const auto tile = Loader::kWidens && step ? source.next : source.tiles.tile(step);
-    // A load that passes through registers cannot be started early, but its bytes can wait in L2.
-    if (Loader::kWidens) Loader::prefetch_keys(p, me, source.next = source.tiles.tile(step + 1));
-    Loader::fetch_keys(p, me, tile, shared.keys[step % 2]);
+    const auto tile = Loader::kWidens ? source.next : source.tiles.tile(step);
+    Loader::fetch_keys(p, me, tile, source.codes, shared.keys[step % 2]);
     if (me.lane == 0) shared.masks[step % 2][me.kv_part] = tile.mask;
     cp_async_commit_group();
   }
@@ -180,7 +186,7 @@ class Sm90MlaBlock {
   static JITKV_DEVICE void produce(const P& p, const Coord& me, Source& source, int steps, SharedStorage& shared,
                                    Output& output) {
     const auto pass_keys_on = [] { cp_async_wait_group<0>(), fence_proxy_async(), arrive(kKeysIn); };
-    if (steps) pass_keys_on();
+    if (steps) pass_keys_on(), load_codes(p, me, source, 1);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const bool has_next = step + 1 < steps;
@@ -195,6 +201,7 @@ class Sm90MlaBlock {
       rescale(output, {shared.rescales[twin()].x, shared.rescales[twin()].y});
       multiply_values(me, shared.keys[step % 2], probabilities, output, [&] {
         if (has_next) pass_keys_on();
+        load_codes(p, me, source, step + 2);
       });
     }
   }

@@ -20,21 +20,13 @@ struct MlaLoader {
   using P = typename T::Params;
   using Key = typename T::Key;
   using Rope = typename T::Rope;
+  using Codec = CodecOf<Key>;
   static constexpr Format kFormat = T::Query::format;
   static constexpr int kRowBlocks = (Key::head_dim + Rope::head_dim) / 64;
   static constexpr bool kWidens = kFormatOf<Key> != kFormat;
+  static constexpr int kWidenedBlocks = (kWidens * Key::head_dim + (kFormatOf<Rope> != kFormat) * Rope::head_dim) / 64;
   static constexpr L2 kHint = P::is_sparse ? L2::kSectors : L2::kWholeLine;
   using Rows = SwizzledBlock[kRowBlocks];
-
-  static JITKV_DEVICE void prefetch_keys(const P& p, const WarpCoord<T>& me, const typename T::KvTile& tile) {
-    const uint32_t key = me.lane / 2;
-    const Place place = tile.place(key);
-    if (!tile.has(key)) return;
-    char* const row = cache_address(p.key.cache, place, me.heads.kv_head());
-    JITKV_UNROLL
-    for (int byte = 0; byte < Key::head_dim; byte += 256) prefetch(row + byte + me.lane % 2 * 128);
-    prefetch(cache_address(p.rope.cache, place, me.heads.kv_head(), me.lane % 2 * (Rope::head_dim - 1)));
-  }
 
   static JITKV_DEVICE void fetch_query(const P& p, const WarpCoord<T>& me, QueryTile queries, Rows& target) {
     copy_rows<kRowBlocks>(me, target, [&](uint32_t i, bool& exists) {
@@ -44,17 +36,37 @@ struct MlaLoader {
     });
   }
 
+  // A warp's 8-bit values, on their way through its registers.
+  struct Codes {
+    Pack<kFormatOf<Key>, 8> values[4][greater(kWidenedBlocks, 1)];
+    float scales[4] = {};  // of block (lane % 4)
+  };
+
+  static JITKV_DEVICE Codes load_codes(const P& p, const WarpCoord<T>& me, const typename T::KvTile& tile) {
+    Codes codes;
+    JITKV_UNROLL
+    for (int i = 0; i < 4 * kWidens; ++i) {
+      const uint32_t key = 4 * i + me.lane / 8;
+      char* const row = cache_address(p.key.cache, tile.place(key), me.heads.kv_head());
+      if (!tile.has(key)) continue;
+      if (Codec::kHasBlockScales) codes.scales[i] = at<float>(Codec::scale_in_row(row, me.lane % 4));
+      JITKV_UNROLL
+      for (int b = 0; b < kWidenedBlocks; ++b)
+        codes.values[i][b] = codes.values[i][b].template load<8>([&](int) { return row + b * 64 + me.lane % 8 * 8; });
+    }
+    return codes;
+  }
+
+  // Starts the copies of the 16-bit values, and stores the others.
   static JITKV_DEVICE void fetch_keys(const P& p, const WarpCoord<T>& me, const typename T::KvTile& tile,
-                                      Rows& target) {
-    constexpr int kWidened =
-        ((kFormatOf<Key> != kFormat) * Key::head_dim + (kFormatOf<Rope> != kFormat) * Rope::head_dim) / 64;
-    copy_rows<kRowBlocks - kWidened>(me, target + kWidened, [&](uint32_t key, bool& exists) {
+                                      const Codes& codes, Rows& target) {
+    copy_rows<kRowBlocks - kWidenedBlocks>(me, target + kWidenedBlocks, [&](uint32_t key, bool& exists) {
       exists = tile.has(key);
       const Place place = tile.place(key);
-      return kWidened ? cache_address(p.rope.cache, place, me.heads.kv_head())
-                      : cache_address(p.key.cache, place, me.heads.kv_head());
+      return kWidens ? cache_address(p.rope.cache, place, me.heads.kv_head())
+                     : cache_address(p.key.cache, place, me.heads.kv_head());
     });
-    if constexpr (kWidened > 0) widen_rows<kWidened>(p, me, tile, target);
+    if constexpr (kWidens) widen_rows(me, codes, target);
   }
 
  private:
@@ -74,33 +86,19 @@ struct MlaLoader {
   }
 
   // 8-bit values become the query's type: exactly, as block scales are powers of two.
-  template <int kBlocks>
-  static JITKV_DEVICE void widen_rows(const P& p, const WarpCoord<T>& me, const typename T::KvTile& tile,
-                                      SwizzledBlock* blocks) {
-    using Codec = CodecOf<Key>;
-    using Eight = Pack<kFormatOf<Key>, 8>;
+  static JITKV_DEVICE void widen_rows(const WarpCoord<T>& me, const Codes& codes, SwizzledBlock* blocks) {
     static_assert(!Codec::kHasBlockScales || Key::head_dim == 4 * Codec::kScaleBlock, "four lanes hold a row's scales");
-    Eight loaded[4][kBlocks];
-    float scales[4] = {};  // of block (lane % 4)
-    JITKV_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t key = 4 * i + me.lane / 8;
-      char* const row = cache_address(p.key.cache, tile.place(key), me.heads.kv_head());
-      if (!tile.has(key)) continue;
-      if (Codec::kHasBlockScales) scales[i] = at<float>(Codec::scale_in_row(row, me.lane % 4));
-      JITKV_UNROLL
-      for (int b = 0; b < kBlocks; ++b)
-        loaded[i][b] = Eight::template load<8>([&](int) { return row + b * 64 + me.lane % 8 * 8; });
-    }
     JITKV_UNROLL
     for (int i = 0; i < 4; ++i) {
       char* const target = blocks->vector(me.kv_part * 16 + 4 * i + me.lane / 8, me.lane % 8);
+      [[maybe_unused]] float scale;
       JITKV_UNROLL
-      for (int b = 0; b < kBlocks; ++b) {
-        Floats<8> values = to_floats(loaded[i][b]);
+      for (int b = 0; b < kWidenedBlocks; ++b) {
+        Floats<8> values = to_floats(codes.values[i][b]);
         if constexpr (Codec::kHasBlockScales) {
-          const int block = b * 64 / Codec::kScaleBlock;
-          values = multiply(values, shuffle(scales[i], me.lane / 4 * 4 + block));
+          if (b * 64 % Codec::kScaleBlock == 0)
+            scale = shuffle(codes.scales[i], me.lane / 4 * 4 + b * 64 / Codec::kScaleBlock);
+          values = multiply(values, scale);
         }
         to_pack<kFormat>(values).template store<8>([&](int) { return target + b * sizeof(SwizzledBlock); });
       }
