@@ -63,6 +63,11 @@ def test_prefill(gpu, name):
     test_attend.check_model(gpu, MODELS[name], [70, 0, 333, 77, 900], [70, 0, 20, 1, 5])
 
 
+@pytest.mark.parametrize("queries", [1, 2, 40])
+def test_a_lone_request_goes_to_the_prefill_kernel_whatever_its_size(gpu, queries):
+    check(gpu, *MODELS["int4"].call([300], [queries], "attend"))
+
+
 def test_a_large_batch(gpu):
     check(gpu, *MODELS["int4"].call([1500, *torch.randint(90, (70,)).tolist()]))
 

@@ -47,7 +47,7 @@ def call_for(kernel, model, **options):
 
 def kernel_for(arch, op, args, options):
     args, options = moved_to_meta(args, options)
-    (source,) = plan_for(simulator.target(arch), op, *args, **options).sources()
+    *_, source = plan_for(simulator.target(arch), op, *args, **options).sources()
     return source.name
 
 
@@ -56,6 +56,16 @@ def kernel_for(arch, op, args, options):
 def test_the_tuned_kernels_serve_it(name, arch):
     for kernel in KERNELS:
         assert kernel_for(arch, *call_for(kernel, MODELS[name])) == kernel
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("x-packed", ["prefill"]), ("scales between", ["decode", "prefill"])]
+)
+def test_a_mixed_step_over_codes_is_two_launches(name, kernels):
+    op, *call = call_for("prefill", MODELS[name])
+    args, options = moved_to_meta(*call)
+    plan = plan_for(simulator.target("sm_90"), op, *args, **options)
+    assert [source.name for source in plan.sources()] == kernels
 
 
 @pytest.mark.parametrize("name", MODELS)

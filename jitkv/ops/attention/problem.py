@@ -132,7 +132,7 @@ class Problem:
 
     @property
     def packs_queries(self) -> bool:
-        """Whether a decode kernel's tile may hold several. That slows a lone one, and changes its bits."""
+        """Whether a decode kernel's tile may hold several. That changes a lone one's bits."""
         return self.batch.query_starts is not None and self.most_queries is None
 
     @property
