@@ -129,4 +129,5 @@ def sm90(problem: Problem, target: Target) -> Sm90Config:
         key_staging_bytes=lookahead * staged[0], value_staging_bytes=lookahead * staged[1],
         producer_registers=producer_registers,
         shared_plans=min(room // 2 // _PLAN_BYTES, 512) if is_for_groups else 0,
+        combine_quads=2 if is_for_groups else 1,
     )  # fmt: skip

@@ -24,15 +24,18 @@ void prefill_attention(JITKV_GRID_CONSTANT typename T::Params p, FaultSink error
     shared.item_pipeline.init(1, 4 + kConsumerWarps);
     if (T::Config::uses_tma) fence_proxy_async(), prefetch_tensormap(maps.keys), prefetch_tensormap(maps.values);
   }
-  // The launch for shared prefixes follows one of attention, which has waited. So it needs that one only for
-  // its results, and its consumers wait then.
-  constexpr bool kWaitsLater = kReadsPrefixes<typename T::Params>;
-  if (!kWaitsLater) wait_for_previous_kernel(workspace.state, p);
-  // Attention writes no table and no page, and what came before it has ended.
-  release_next_kernel();
-  if (kWaitsLater && load_index(p.starts, p.requests) == 0) {  // nothing is shared
-    if (blockIdx.x == 0) wait_for_previous_kernel();           // or the next kernel would wait for neither
-    return;
+  if constexpr (kReadsPrefixes<typename T::Params>) {
+    // This launch follows one of attention, which has waited, so only the consumers wait for its results. If
+    // anything is shared it does not release the next kernel, which measured up to 5 microseconds slower.
+    if (load_index(p.starts, p.requests) == 0) {
+      release_next_kernel();
+      if (blockIdx.x == 0) wait_for_previous_kernel();  // or the next kernel would wait for neither
+      return;
+    }
+  } else {
+    wait_for_previous_kernel(workspace.state, p);
+    // Attention writes no table and no page, and what came before it has ended.
+    release_next_kernel();
   }
   T::Scheduler::run(p, errors, workspace, shared.plans(p, workspace), shared.scheduler, shared.queue, warp);
   if (warp < 4) {
