@@ -13,7 +13,7 @@ memcheck() {
 }
 
 # Without torch's allocator an overrun leaves its allocation, but no graph can be captured.
-graphs='captured or test_streams'
+graphs='captured or graphs or test_streams'
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
   memcheck -k "not ($graphs or compil or opcheck or more_threads)" "$@"
 memcheck -k "$graphs" "$@"
