@@ -1,5 +1,6 @@
 """Prefills, mixed steps, and the masks that only `attend` has."""
 
+import contextlib
 import random
 
 import pytest
@@ -100,6 +101,22 @@ def test_mixed_step_on_an_amd_chip_of_another_size(gfx942, processors):
     with simulator.chip(processors, seed=processors):
         check(gfx942, *attend(MODEL, [*LENGTHS, 2000], [*QUERIES, 3]))
         check(gfx942, *MODEL.call([*LENGTHS, 9000]))
+
+
+@pytest.mark.parametrize(
+    "chip",
+    [pytest.param("sm_90", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+def test_what_shared_memory_held_does_not_reach_a_split_of_narrow_heads(request, chip):
+    """A tile of V has room for 128 dims. On a real chip, the first call leaves huge values there."""
+    backend = request.getfixturevalue(chip)
+    if not backend.is_simulated:
+        op, (query, keys, values, *indices), options = attend(
+            ON_A_GPU["pages of 24"], [9000], [300]
+        )
+        run(backend, op, (query, keys, values.fill_(1e30), *indices), options)
+    with simulator.chip(processors=40) if backend.is_simulated else contextlib.nullcontext():
+        check(backend, *attend(ON_A_GPU["96 wide"], [3000], [33]))
 
 
 @pytest.mark.parametrize("name", [*EVERYWHERE, *ON_A_GPU])

@@ -220,7 +220,8 @@ dim3 unflatten(uint64_t index, dim3 size) {
 
 void run_block(const Launch& launch, dim3 block, int threads) {
   // Shared memory starts as NaN.
-  memset(shared, 0xff, launch.dynamic_shared_bytes);
+  // NaN, but for every other bf16, which is huge: a maximum would hide a NaN.
+  std::fill_n((uint32_t*)shared, launch.dynamic_shared_bytes / 4, 0xffff'7eff);
   if (launch.static_shared_begin)
     memset(launch.static_shared_begin, 0xff, launch.static_shared_end - launch.static_shared_begin);
   for (int i = 0; i < threads; ++i) fibres[i].is_new = true, fibres[i].position.block = block;

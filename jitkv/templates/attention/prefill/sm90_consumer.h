@@ -255,8 +255,10 @@ class Sm90Consumer {
         auto& partial = workspace.partials[item.slot];
         char* const start = reinterpret_cast<char*>(partial.quads) + own * T::kRowQuads * sizeof(partial.quads[0]);
         if (speaks_for_row) partial.denominators[own] = denominator;
-        store_row<Format::kFloat16, 8>(output[j], partial.template fit<4>(output[j], factor, own, speaks_for_row),
-                                       exists, [&](int dim) { return start + 2 * dim; });
+        // The columns past the head's end are sums of whatever shared memory held.
+        const auto& values = reinterpret_cast<const float (&)[T::kValueDims / 4]>(output[j]);
+        store_row<Format::kFloat16, 8>(output[j], partial.template fit<4>(values, factor, own, speaks_for_row), exists,
+                                       [&](int dim) { return start + 2 * dim; });
       }
     }
   }
