@@ -85,8 +85,8 @@ def plan_gather(
         "heads": call.specialise(keys.heads),
         "table": entries,
         "starts": index_params(call, starts, requests + 1),
-        # Other libraries read pages before they wait for the kernel before them.
-        "releases_early": call.at_run_time(not may_fill_pages and settings.dependent_launch()),
+        "may_fill_pages": may_fill_pages,
+        "releases_early": call.at_run_time(settings.dependent_launch()),
         "has_first": call.at_run_time(first is not None),
         "first": index_params(call, first, requests) if first else index_params(call, starts),
     }

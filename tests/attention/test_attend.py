@@ -108,7 +108,7 @@ def test_mixed_step_on_an_amd_chip_of_another_size(gfx942, processors):
     [pytest.param("sm_90", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)],
 )
 def test_what_shared_memory_held_does_not_reach_a_split_of_narrow_heads(request, chip):
-    """A tile of V has room for 128 dims. On a real chip, the first call leaves huge values there."""
+    """A tile of V has room for 128 dims. On a real chip, a first call leaves huge values there."""
     backend = request.getfixturevalue(chip)
     if not backend.is_simulated:
         op, (query, keys, values, *indices), options = attend(

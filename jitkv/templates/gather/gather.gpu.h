@@ -86,8 +86,12 @@ JITKV_KERNEL(kBlockThreads)
 void gather_kernel(JITKV_GRID_CONSTANT Params p, FaultSink errors, int64_t first_row) {
   const RowThread me = row_thread(p, first_row);
   const bool reports = me.head + me.lane == 0;
-  wait_for_previous_kernel(p.starts.address + me.token, p);
-  if (p.releases_early) release_next_kernel();
+  if constexpr (Params::may_fill_pages) {  // which other libraries read before their own wait
+    wait_for_previous_kernel();
+  } else {
+    wait_for_previous_kernel(p.starts.address + me.token, p);
+    if (p.releases_early) release_next_kernel();
+  }
   if (me.token >= p.rows) return;
 
   // 1. The row's request, and its position there.
