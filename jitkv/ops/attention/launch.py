@@ -70,7 +70,7 @@ def launch_attention(call: Call, problem: Problem, prefixes: Operand | None = No
 
 def _launch_any_mix(call: Call, problem: Problem) -> None:
     if kernels.decodes_apart(call, problem):
-        # A lone request is no mix. Its first launch does nothing, so that both are still built.
+        # A lone request skips the decode kernel, but at run time, so that any call builds both.
         most = call.program.sym(problem.batch.requests - 1).min(1)
         _launch_by_size(call, problem, most, 2 * most)
     else:

@@ -14,7 +14,7 @@ namespace jitkv {
 // The work list is measured in units of 2^granularity_bits key tiles, so that it fits 31 bits.
 struct SplitSchedule {
   uint32_t ranges, reciprocal, least_size, tile_cost, granularity_bits;
-  uint32_t alignment = 1;  // of a Q tile's room on the work list
+  uint32_t alignment = 1;  // of a Q tile's room on the work list, so that equal requests end where ranges do
   uint64_t alignment_reciprocal;
   uint32_t runs, run_slots = 1;  // of partial results, for each of a range's blocks
 
@@ -131,7 +131,7 @@ class SplitKvScheduler {
     return {begin, lesser(begin + range_size, total), range_size, shared.found};
   }
 
-  // Calls attend(split, its tiles if they are fixed, slot, publish) for each split of the range. publish() notes the
+  // Calls attend(split, split_tiles, slot, publish) for each split of the range. publish() notes the
   // split as pending. It is slow: call it at a time when the warp would wait. combine() frees the block's slots.
   static JITKV_DEVICE void for_each_split(const P& p, const SplitSchedule& schedule, WorkRange range,
                                           PendingTiles& pending, auto attend, auto combine) {
