@@ -77,7 +77,7 @@ JITKV_DEVICE void consume(const Products& p, Storage& shared) {
       JITKV_UNROLL
       for (int k = 0; k < kDims / 16; ++k) {
         const uint32_t offset = k / 4 * 8192 + k % 4 * 32;
-        wgmma<kFormat>(scores, query.descriptor(offset), shared.keys[stage].descriptor(offset), k);
+        wgmma_ss<kFormat>(scores, query.descriptor(offset), shared.keys[stage].descriptor(offset), k);
       }
       wgmma_commit_group();
       wgmma_wait_group<0>(scores);
@@ -89,7 +89,7 @@ JITKV_DEVICE void consume(const Products& p, Storage& shared) {
       fence_before_products(output);
       JITKV_UNROLL
       for (int k = 0; k < kStepKeys / 16; ++k)
-        wgmma_transposed_b<kFormat>(output, weights[k], shared.values[stage].descriptor(k * 16 * 128));
+        wgmma_rs<kFormat, true>(output, weights[k], shared.values[stage].descriptor(k * 16 * 128));
       wgmma_commit_group();
       wgmma_wait_group<0>(output);
       if (lane == 0) mbarrier_arrive(&shared.empty[stage]);

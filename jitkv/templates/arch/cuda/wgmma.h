@@ -89,14 +89,14 @@ JITKV_DEVICE void wgmma_wait_group(float (&d)[2][kCount]) {
 #define JITKV_WGMMA_SS(n, i, j, k)                                                                 \
   JITKV_WGMMA(n, ".reg .pred keep; setp.ne.u32 keep, %" #k ", 0; ",                                \
               "%" #i ", %" #j ", keep, 1, 1, 0, 0", "l"(a), "l"(b), "r"(uint32_t(accumulates)))
-#define JITKV_WGMMA_RS(n, i, j, k, l, m, o, transposes)                                            \
+#define JITKV_WGMMA_RS(n, i, j, k, l, m, o, t)                                                     \
   JITKV_WGMMA(n, ".reg .pred keep; setp.ne.u32 keep, %" #o ", 0; ",                                \
-              "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", keep, 1, 1, " #transposes,           \
-              "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(uint32_t(accumulates)))
+              "{%" #i ", %" #j ", %" #k ", %" #l "}, %" #m ", keep, 1, 1, %" #t,                   \
+              "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(uint32_t(accumulates)), "n"(int(kTransposesB)))
 
 // d (+)= a[64, 16] @ b[N, 16]^T, both in shared memory.
 template <Format F, int kCount>
-JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint64_t a, uint64_t b, bool accumulates) {
+JITKV_DEVICE void wgmma_ss(float (&d)[2][kCount], uint64_t a, uint64_t b, bool accumulates) {
   JITKV_WGMMA_SS(64, 32, 33, 34)
   JITKV_WGMMA_SS(80, 40, 41, 42)
   JITKV_WGMMA_SS(96, 48, 49, 50)
@@ -106,23 +106,13 @@ JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint64_t a, uint64_t b, bool accu
   static_assert(kCount == 0, "add a line for this N");
 }
 
-// d (+)= a[64, 16] @ b[16, N], with `a` in registers, laid out as mma.m16n8k16 has it.
-template <Format F, int kCount>
-JITKV_DEVICE void wgmma_transposed_b(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates = true) {
-  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 1)
-  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 1)
-  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 1)
-  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132, 133, 1)
-  static_assert(kCount == 0, "add a line for this N");
-}
-
-// The same with b[N, 16]^T.
-template <Format F, int kCount>
-JITKV_DEVICE void wgmma(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates = true) {
-  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 0)
-  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 0)
-  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 0)
-  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132, 133, 0)
+// The same with `a` in registers, laid out as mma.m16n8k16 has it. With kTransposesB, `b` is [16, N].
+template <Format F, bool kTransposesB, int kCount>
+JITKV_DEVICE void wgmma_rs(float (&d)[2][kCount], uint4 a, uint64_t b, bool accumulates = true) {
+  JITKV_WGMMA_RS(64, 32, 33, 34, 35, 36, 37, 38)
+  JITKV_WGMMA_RS(128, 64, 65, 66, 67, 68, 69, 70)
+  JITKV_WGMMA_RS(192, 96, 97, 98, 99, 100, 101, 102)
+  JITKV_WGMMA_RS(256, 128, 129, 130, 131, 132, 133, 134)
   static_assert(kCount == 0, "add a line for this N");
 }
 // clang-format on

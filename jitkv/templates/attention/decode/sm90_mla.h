@@ -113,7 +113,7 @@ class Sm90MlaBlock {
     pin_registers(output), wgmma_fence();
     JITKV_UNROLL
     for (int k = 0; k < kStepTiles; ++k)
-      wgmma_transposed_b<kFormat>(output, probabilities[k], values->descriptor(k * kTileKeys * 128));
+      wgmma_rs<kFormat, true>(output, probabilities[k], values->descriptor(k * kTileKeys * 128));
     wgmma_commit_group();
     meanwhile();
     wgmma_wait_group<0>(output);
@@ -127,7 +127,7 @@ class Sm90MlaBlock {
     JITKV_UNROLL
     for (int k = 0; k < 4 * Loader::kRowBlocks; ++k) {
       const uint32_t offset = k / 4 * sizeof(SwizzledBlock) + k % 4 * 32;
-      wgmma<kFormat>(scores, shared.query->descriptor(offset), shared.keys[step % 2]->descriptor(offset), k);
+      wgmma_ss<kFormat>(scores, shared.query->descriptor(offset), shared.keys[step % 2]->descriptor(offset), k);
     }
     wgmma_commit_group();
     wgmma_wait_group<0>(scores);

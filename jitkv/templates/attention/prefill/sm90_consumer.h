@@ -160,7 +160,7 @@ class Sm90Consumer {
     wgmma_fence();
     JITKV_UNROLL
     for (int k = 0; k < kKeySteps; ++k)
-      wgmma<kKeyFormat>(scores, shared_.query.dims_from(k, 64 * group()), keys.dims_from(k), k);
+      wgmma_ss<kKeyFormat>(scores, shared_.query.dims_from(k, 64 * group()), keys.dims_from(k), k);
     wgmma_commit_group();
   }
 
@@ -217,8 +217,7 @@ class Sm90Consumer {
     JITKV_UNROLL
     for (int k = 0; k < T::kStepTiles; ++k) {
       const uint64_t values = shared_.values[value_at_.stage].rows_from(k);
-      if constexpr (T::ValueTile::kIsTransposed) wgmma<kValueFormat>(output, probabilities[k], values);
-      else wgmma_transposed_b<kValueFormat>(output, probabilities[k], values);
+      wgmma_rs<kValueFormat, !T::ValueTile::kIsTransposed>(output, probabilities[k], values);
     }
     wgmma_commit_group();
   }
