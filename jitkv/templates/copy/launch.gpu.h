@@ -4,6 +4,7 @@
 // A team of 32 threads does one item at a time; its threads never talk, so the warp size is moot.
 // Host lists travel in the kernel's arguments if they fit, and through pinned memory if not.
 #pragma once
+#include "common/divider.h"
 #include "common/gpu.h"
 #include "copy/lists.h"
 #include "arch/memory.h"
@@ -45,25 +46,6 @@ JITKV_DEVICE void copy_vectors(char* src, char* dst, int bytes) {
     if (i * kStride < bytes) store_vector(dst + i * kStride, vectors[i]);
   }
 }
-
-// Divides numbers under 2^31 by a run-time constant, with one multiplication.
-struct Divider {
-  uint32_t divisor, multiplier, shift;
-
-  static Divider by(int64_t divisor) {
-    uint32_t shift = 0;
-    while (int64_t(1) << shift < divisor) ++shift;
-    const int64_t multiplier = (((int64_t(1) << shift) - divisor) << 32) / divisor + 1;
-    return {uint32_t(divisor), uint32_t(multiplier), shift};
-  }
-
-  // Leaves the quotient in `number`, and returns the remainder.
-  JITKV_DEVICE uint32_t split(uint32_t& number) const {
-    const uint32_t whole = number;
-    number = (__umulhi(whole, multiplier) + whole) >> shift;
-    return whole - number * divisor;
-  }
-};
 
 template <class Job, int kWords>
 struct Arguments {

@@ -61,7 +61,7 @@ Status launch_split_kv(const P& p, Context& context) {
   // A split tile takes the counter of the block that begins it.
   const int64_t most_blocks = lesser<int64_t>(processors * p.config.occupancy, kMostCounters);
   const SplitSchedule schedule(p, greater<int64_t>(most_blocks / T::kRangeBlocks, 1));
-  const int64_t blocks = schedule.ranges * T::kRangeBlocks;
+  const int64_t blocks = schedule.ranges.divisor * T::kRangeBlocks;
   auto* const partials =
       static_cast<Partial*>(context.workspace(sizeof(Partial) * T::kRangeBlocks * schedule.runs * schedule.run_slots));
   return launch_persistent<Shared>(context, attend, blocks, T::kThreads, p, fault_sink(context), partials, state,

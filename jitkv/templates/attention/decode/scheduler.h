@@ -8,14 +8,15 @@
 #pragma once
 #include "attention/combine.h"
 #include "attention/decode/warps.h"
+#include "common/divider.h"
 
 namespace jitkv {
 
 // The work list is measured in units of 2^granularity_bits key tiles, so that it fits 31 bits.
 struct SplitSchedule {
-  uint32_t ranges, reciprocal, least_size, tile_cost, granularity_bits;
-  uint32_t alignment = 1;  // of a Q tile's room on the work list, so that equal requests end where ranges do
-  uint64_t alignment_reciprocal;
+  Divider ranges;
+  Divider alignment;  // of a Q tile's room on the work list, so that equal requests end where ranges do
+  uint32_t least_size, tile_cost, granularity_bits;
   uint32_t runs, run_slots = 1;  // of partial results, for each of a range's blocks
 
   SplitSchedule(const auto& p, int64_t most_ranges) : granularity_bits(p.config.granularity_bits) {
@@ -29,26 +30,16 @@ struct SplitSchedule {
     const int64_t requests = greater(p.requests, 1);
     const int64_t even = requests <= most_ranges ? most_ranges / requests * requests
                                                  : ceil_div(requests, ceil_div(requests, most_ranges));
-    ranges = lesser(even * 16 >= most_ranges * 15 ? even : most_ranges, ceil_div(most_work(), least_size));
-    reciprocal = UINT32_MAX / ranges;
-    if (ranges % requests == 0 && p.tokens <= requests * p.config.tile_queries) alignment = ranges / requests;
-    alignment_reciprocal = (uint64_t(1) << 32) / alignment;
-    runs = p.is_invariant ? lesser<int64_t>(2 * ranges, p.tokens) : 2 * ranges;
+    const int64_t count = lesser(even * 16 >= most_ranges * 15 ? even : most_ranges, ceil_div(most_work(), least_size));
+    const bool aligns = count % requests == 0 && p.tokens <= requests * p.config.tile_queries;
+    ranges = Divider::by(count), alignment = Divider::by(aligns ? count / requests : 1);
+    runs = p.is_invariant ? lesser<int64_t>(2 * count, p.tokens) : 2 * count;
     if (p.is_invariant)
       run_slots = lesser<int64_t>(longest / p.config.least_fixed_split + 1, p.config.most_fixed_splits);
   }
 
-  JITKV_DEVICE uint32_t aligned(uint32_t size) const {
-    const uint32_t below = uint32_t(size * alignment_reciprocal >> 32) * alignment;  // by less than two alignments
-    return below + (below < size) * alignment + (below + alignment < size) * alignment;
-  }
-
-  JITKV_DEVICE uint32_t range_size(uint32_t total) const {
-    uint32_t size = uint64_t(total) * reciprocal >> 32;  // at most two too small
-    size += size * ranges < total;
-    size += size * ranges < total;
-    return greater(size, least_size);
-  }
+  JITKV_DEVICE uint32_t aligned(uint32_t size) const { return alignment.ceil(size) * alignment.divisor; }
+  JITKV_DEVICE uint32_t range_size(uint32_t total) const { return greater(ranges.ceil(total), least_size); }
 };
 
 template <class T>
