@@ -106,16 +106,15 @@ def sm90(problem: Problem, target: Target) -> Sm90Config:
         for part in parts
     ]
     loader = "tma" if uses_tma else "converts" if any(staged) else "copies"
-    is_for_groups = bool(problem.prefix_part and problem.prefix_part.is_shared)
     rows, step_keys, producer_registers = _sm90_warpgroups(
-        key_dim, value_dim, loader, is_for_groups
+        key_dim, value_dim, loader, problem.is_for_groups
     )
     room = (_SM90_SHARED_KIB - 1) * 1024 - rows * key_dim * 2
     if room < 2 * step_keys * (key_dim + value_dim) * 2:
         step_keys = 64
     stage_bytes = step_keys * (key_dim + value_dim) * 2
     # A group's items are short, and deep queues of loads would delay the blocks that start late.
-    most_stages = 2 if is_for_groups else 3 if any(staged) else 4
+    most_stages = 2 if problem.is_for_groups else 3 if any(staged) else 4
     stages = min((room - 2 * sum(staged)) // stage_bytes, most_stages)
     room -= stages * stage_bytes
     lookahead = min(room // (2 * sum(staged) or 1), 3 * step_keys // 64)
@@ -128,6 +127,6 @@ def sm90(problem: Problem, target: Target) -> Sm90Config:
         uses_tma=uses_tma, overlaps=rows == 128 and loader != "converts",
         key_staging_bytes=lookahead * staged[0], value_staging_bytes=lookahead * staged[1],
         producer_registers=producer_registers,
-        shared_plans=min(room // 2 // _PLAN_BYTES, 512) if is_for_groups else 0,
-        combine_quads=2 if is_for_groups else 1,
+        shared_plans=min(room // 2 // _PLAN_BYTES, 512) if problem.is_for_groups else 0,
+        combine_quads=2 if problem.is_for_groups else 1,
     )  # fmt: skip

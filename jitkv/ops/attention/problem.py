@@ -136,6 +136,11 @@ class Problem:
         return self.batch.query_starts is not None and self.most_queries is None
 
     @property
+    def is_for_groups(self) -> bool:
+        """Whether its requests are the groups that share a prefix."""
+        return self.prefix_part is not None and self.prefix_part.is_shared
+
+    @property
     def is_latent(self) -> bool:
         return self.value is self.key
 
