@@ -23,9 +23,9 @@ SHORT = [(700, 1), (530, 3), (150, 20), (40, 1), (0, 1), (300, 1)]  # keys and q
 LONG = [*SHORT, (40000, 1), (5000, 1), (2100, 8), (3000, 9), (400, 400)]
 
 
-def check_batches(backend, model, requests, batches):
+def check_batches(backend, model, requests, batches, **mask):
     lengths, queries = map(list, zip(*requests, strict=True))
-    call = model.call(lengths, queries, "attend", invariant=True)
+    call = model.call(lengths, queries, "attend", invariant=True, **mask)
     expected = check(backend, *call)[0].to(backend.device).split(queries)
     op, args, options = moved(call, backend.device)
     query, table = args[0].split(queries), 2 if op == "decode_mla" else 3
@@ -66,6 +66,13 @@ def test_200_batches_with_long_requests(gpu, name):
     check_batches(
         gpu, MODELS[name], *(([*SHORT, (2100, 1)], 3) if gpu.is_simulated else (LONG, 200))
     )
+
+
+@pytest.mark.parametrize("window", [1, 300, 512, 1 << 40])
+def test_batches_with_a_window(addressing_backend, window):
+    backend, mask = addressing_backend, {"window": window, "sink_tokens": 4}
+    is_real_gpu = backend.device.type == "cuda"
+    check_batches(backend, MODELS["gqa"], *((LONG, 200) if is_real_gpu else (SHORT, 2)), **mask)
 
 
 def test_where_the_pages_lie_makes_no_difference(addressing_backend):

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from ...build.params import Params
+from ...build.program import Int
 from ...build.target import Target
 from ..planning import Call
 from .problem import Cached, Problem
@@ -38,7 +39,7 @@ class Config:
     streams_splits: bool = False  # whether loads run on from one fixed split into the next
     for_large_batches: "Config | None" = None  # a second kernel in the same binary
 
-    def _fixed_splits(self, problem: Problem) -> dict[str, int]:
+    def _fixed_splits(self, call: Call, problem: Problem) -> dict[str, Int]:
         """For invariant results: 32,768 keys, of one request or several, make 64 blocks' work."""
         head_tiles = problem.key.cache.heads * math.ceil(problem.group_heads / self.tile_heads)
         splits = max(64 * self.block_tiles // head_tiles, 1)
@@ -47,11 +48,15 @@ class Config:
         if problem.is_invariant and problem.expects_prefills:
             splits = 1
         unit = self.kv_warps if self.streams_splits else 8
-        least = math.ceil(2048 / splits / unit) * unit
+        keys = call.program.sym(math.ceil(32768 / splits))
+        # A window keeps any request short. With codes, small splits cost large batches too much.
+        if problem.mask.window is not None and not problem.has_codes:
+            keys = keys.min(call.program.sym(problem.mask.window // 4).max(128))
+        least = (keys + unit * _TILE_KEYS - 1) // (unit * _TILE_KEYS) * unit
         return {"most_fixed_splits": splits, "least_fixed_split": least, "fixed_split_unit": unit}
 
     def params(self, call: Call, problem: Problem) -> Params:
-        fields: dict[str, Any] = vars(self) | self._fixed_splits(problem)
+        fields: dict[str, Any] = vars(self) | self._fixed_splits(call, problem)
         del fields["for_large_batches"]
         if self.for_large_batches:
             fields["for_large_batches"] = self.for_large_batches.params(call, problem)

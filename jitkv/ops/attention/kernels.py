@@ -164,10 +164,9 @@ def decodes_apart(call: Call, problem: Problem) -> bool:
 
     SM90's prefill kernel converts codes too slowly to read them at the memory's speed.
     """
-    has_codes = any(part.cache.dtype.itemsize == 1 for part in problem.parts)
     return (
         call.target.arch == "sm_90"
-        and has_codes
+        and problem.has_codes
         and not problem.is_for_groups
         and _prefill_refusal(problem, call.target) is None
         and _decode_refusal(problem, call.target) is None

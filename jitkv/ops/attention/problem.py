@@ -160,6 +160,11 @@ class Problem:
         return [self.key, other] if other.head_dim else [self.key]
 
     @property
+    def has_codes(self) -> bool:
+        """Whether some of the cache has 8 or 4 bits."""
+        return any(part.cache.dtype.itemsize == 1 for part in self.parts)
+
+    @property
     def features(self) -> list[Feature]:
         used = {
             Feature.WINDOW: self.mask.window is not None,
