@@ -128,7 +128,7 @@ class SplitKvScheduler {
                                           PendingTiles& pending, auto attend, auto combine) {
     Cursor& at = range.at;
     while (at.position < range.end && at.request < uint32_t(p.requests)) {
-      const Extent extent(reloaded(p), schedule, at.queries);
+      const Extent extent(reloaded(p), reloaded(schedule), at.queries);
       uint32_t q_tile =
           extent.q_tiles > 1 && range.begin > at.position ? (range.begin - at.position) / extent.stride : 0;
       for (; q_tile < extent.q_tiles; ++q_tile) {
@@ -172,7 +172,7 @@ class SplitKvScheduler {
                                                auto attend) {
     constexpr uint32_t kUnit = T::Config::fixed_split_unit;
     const uint32_t size = greater<uint32_t>(ceil_div<uint32_t>(tiles, kUnit * T::Config::most_fixed_splits) * kUnit,
-                                            T::Config::least_fixed_split);
+                                            p.config.least_fixed_split);
     const uint32_t splits = ceil_div(tiles, size), from = (part.from + size / 2) / size;
     const uint32_t to = part.to >= tiles ? splits : (part.to + size / 2) / size,
                    first = first_range * T::kRangeBlocks + blockIdx.x % T::kRangeBlocks;
