@@ -91,14 +91,17 @@ class SplitCombiner {
     for (uint32_t i = 0; i < count; ++i) {
       const SplitTile tile = pending.tiles[i];
       const auto partial_of = [&](uint32_t split) -> const Partial& { return partials[slot_of(tile, split)]; };
-      // Either way a thread has many loads in flight at once.
-      if (kWide > 1 && tile.splits <= 4) combine<kWide, 4>(p, tile, partial_of);
-      else combine<lesser<int>(kWide, T::Config::combine_quads), T::Config::combine_loads>(p, tile, partial_of);
+      // The fewer the splits, the more quads a thread takes, so that it always has many loads in flight.
+      if (kUsual == 4 && tile.splits == 2) combine<kUsual == 4 ? 8 : 1, 2>(p, tile, partial_of);
+      else if (kWide > 1 && tile.splits <= 4) combine<kWide, 4>(p, tile, partial_of);
+      else combine<kUsual, T::Config::combine_loads>(p, tile, partial_of);
     }
   }
 
  private:
   static constexpr int kWide = T::kRowQuads % 4 == 0 && Partial::kQuads >= 4 * kThreads ? 4 : 1;
+  static constexpr int kUsual = lesser<int>(kWide, T::Config::combine_quads);
+  static_assert(kUsual < 4 || T::kRowQuads % 8 == 0, "a pair of splits is joined in runs of eight quads");
 
   // Returns whether these were the tile's last splits.
   static JITKV_DEVICE bool arrive(SplitTile& tile, const Counters& counters) {
