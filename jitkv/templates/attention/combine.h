@@ -92,7 +92,7 @@ class SplitCombiner {
       const SplitTile tile = pending.tiles[i];
       const auto partial_of = [&](uint32_t split) -> const Partial& { return partials[slot_of(tile, split)]; };
       // The fewer the splits, the more quads a thread takes, so that it always has many loads in flight.
-      if (kUsual == 4 && tile.splits == 2) combine<kUsual == 4 ? 8 : 1, 2>(p, tile, partial_of);
+      if (kPair > 1 && tile.splits == 2) combine<kPair, 2>(p, tile, partial_of);
       else if (kWide > 1 && tile.splits <= 4) combine<kWide, 4>(p, tile, partial_of);
       else combine<kUsual, T::Config::combine_loads>(p, tile, partial_of);
     }
@@ -101,7 +101,7 @@ class SplitCombiner {
  private:
   static constexpr int kWide = T::kRowQuads % 4 == 0 && Partial::kQuads >= 4 * kThreads ? 4 : 1;
   static constexpr int kUsual = lesser<int>(kWide, T::Config::combine_quads);
-  static_assert(kUsual < 4 || T::kRowQuads % 8 == 0, "a pair of splits is joined in runs of eight quads");
+  static constexpr int kPair = kUsual == 4 && T::kRowQuads % 8 == 0 ? 8 : 1;
 
   // Returns whether these were the tile's last splits.
   static JITKV_DEVICE bool arrive(SplitTile& tile, const Counters& counters) {
