@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import itertools
 import random
 from dataclasses import dataclass, replace
 from functools import partial
@@ -62,9 +63,10 @@ class Layer:
             for (_, keys), is_in in zip(requests, joins, strict=True)
         ]
         runs = torch.randperm(sum(shared + counts), dtype=I32).split(shared + counts)
+        prefixes = itertools.cycle(runs[: step.groups])
         rows = [
-            torch.cat([runs[row % step.groups], own]) if is_in else own
-            for row, (own, is_in) in enumerate(zip(runs[step.groups :], joins, strict=True))
+            torch.cat([next(prefixes), own]) if is_in else own
+            for own, is_in in zip(runs[step.groups :], joins, strict=True)
         ]
         table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device)
         self._index(replace(step, requests=tuple(requests)), table)
@@ -78,9 +80,12 @@ class Layer:
         self.step, self.table, self.lengths = step, table, keys.to(table.device, I32)
         self.starts = torch.cat([queries.new_zeros(1), queries.cumsum(0)]).to(table.device, I32)
 
-    def viewed(self, requests: tuple[tuple[int, int], ...], table: Tensor) -> "Layer":
-        """The same queries and pages, as other requests."""
+    def viewed(
+        self, requests: tuple[tuple[int, int], ...], query: Tensor, table: Tensor
+    ) -> "Layer":
+        """The same pages, as other requests."""
         other = copy.copy(self)
+        other.query = query
         other._index(replace(self.step, requests=requests), table.contiguous())
         return other
 

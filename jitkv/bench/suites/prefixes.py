@@ -24,21 +24,30 @@ def _with_prefixes(layer: Layer) -> Call:
 
 
 def _two_levels(layer: Layer) -> Call:
-    """All queries on the prefix, each on its own keys, and a merge. The host knows the prefix."""
+    """Each group's queries on its prefix, each query on its own keys, and a merge.
+
+    The host knows the groups and sorts the batch by them, with the loners last. That is not timed.
+    """
     merge = importlib.import_module("vllm.v1.attention.ops.triton_merge_attn_states")
-    step, columns = layer.step, layer.step.shared_keys // layer.step.page_size
-    requests, own = len(step.requests), step.requests[0][1] - step.shared_keys
+    shared, columns = layer.step.shared_keys, layer.step.shared_keys // layer.step.page_size
+    is_member = layer.lengths > shared
+    first_pages = layer.table[:, 0].where(is_member, len(layer.keys))
+    order, members = first_pages.argsort(stable=True), int(is_member.sum())
+    sizes = first_pages[is_member].unique(return_counts=True)[1]
+    query, table = layer.query[order], layer.table[order]
+    own_keys = (layer.lengths - shared * is_member)[order].tolist()
+    prefixes = table[sizes.cumsum(0) - 1, :columns]
+    own_pages = torch.cat([table[:members, columns:], table[members:, :-columns]])
     parts = (
-        layer.viewed(((requests, step.shared_keys),), layer.table[:1, :columns]),
-        layer.viewed(((1, own),) * requests, layer.table[:, columns:]),
+        layer.viewed(tuple((size, shared) for size in sizes.tolist()), query[:members], prefixes),
+        layer.viewed(tuple((1, keys) for keys in own_keys), query, own_pages),
     )
     prefix, suffix = (flash_attention(part, causal=False) for part in parts)
 
     def run() -> Tensor:
-        out = torch.empty_like(layer.query)
-        merge.merge_attn_states(
-            out, *prefix(return_softmax_lse=True), *suffix(return_softmax_lse=True)
-        )
+        out = torch.empty_like(query)
+        results = *prefix(return_softmax_lse=True), *suffix(return_softmax_lse=True)
+        merge.merge_attn_states(out, *results, prefill_tokens_with_context=members)
         return out
 
     return run
@@ -53,12 +62,12 @@ def _case(group: str, size: str, step: Step, device: torch.device, **more: Conte
 def cases(device: torch.device) -> Iterator[Case]:
     if device.type == "cpu":
         return
+    peer: dict[str, Contender] = {"vllm FA3 two levels": _two_levels}
     for requests, shared, own in ROWS:
         step = Step(((1, shared + own),) * requests, shared_keys=shared, is_ragged=False)
-        peer: dict[str, Contender] = {"vllm FA3 two levels": _two_levels}
         yield _case("shared prefix", f"{requests} x {shared} + {own}", step, device, **peer)
     step = Step(((1, 2304),) * 60 + ((1, 256),) * 4, shared_keys=2048, groups=4, is_ragged=False)
-    yield _case("shared prefix", "4 groups of 15 x 2048 + 256, and 4 loners", step, device)
+    yield _case("shared prefix", "4 groups of 15 x 2048 + 256, and 4 loners", step, device, **peer)
     for requests, keys in ((32, 1024), (64, 4096)):
         step = Step(((1, keys),) * requests, is_ragged=False)
         yield _case("nothing shared", f"{requests} x {keys}", step, device)
